@@ -1,0 +1,19 @@
+# What building Strait for the CPU needs. Tests, linters and CUDA have their own files in tools/.
+name: strait
+channels:
+  - conda-forge
+dependencies:
+  - gxx=14.3
+  - cmake=4.*
+  - ninja=1.13
+  - pkg-config
+  - libhwy=1.4
+  - nlohmann_json=3.12
+  - fmt=12.2
+  - cli11=2.7
+  - cpp-httplib=0.43
+  - openssl=3.*
+  - pcre2=10.47
+  - libutf8proc=2.11
+  - indicators=2.3
+  - libedit=3.1

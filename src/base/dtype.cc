@@ -1,0 +1,69 @@
+#include "base/dtype.h"
+
+#include <array>
+#include <cstring>
+
+namespace strait {
+namespace {
+
+template <class Stored, class Convert>
+void load_each(const std::byte* source, std::span<float> values, Convert convert) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    Stored stored;
+    std::memcpy(&stored, source + i * sizeof(Stored), sizeof(Stored));
+    values[i] = convert(stored);
+  }
+}
+
+template <class Convert>
+void store_each(std::span<const float> values, std::byte* target, Convert convert) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto stored = convert(values[i]);
+    std::memcpy(target + i * sizeof(stored), &stored, sizeof(stored));
+  }
+}
+
+template <class To>
+constexpr auto kCast = [](auto value) { return static_cast<To>(value); };
+
+}  // namespace
+
+std::string_view name_of(DType dtype) {
+  static constexpr std::array<std::string_view, 4> kNames = {"bf16", "f16", "f32", "i32"};
+  return kNames.at(static_cast<size_t>(dtype));
+}
+
+float round_to(DType dtype, float value) {
+  std::array<std::byte, sizeof(float)> stored{};
+  from_floats(dtype, {&value, 1}, stored.data());
+  to_floats(dtype, stored.data(), {&value, 1});
+  return value;
+}
+
+void to_floats(DType dtype, const std::byte* source, std::span<float> values) {
+  switch (dtype) {
+    case DType::kBF16:
+      return load_each<uint16_t>(source, values, bf16_to_float);
+    case DType::kF16:
+      return load_each<_Float16>(source, values, kCast<float>);
+    case DType::kF32:
+      return load_each<float>(source, values, kCast<float>);
+    case DType::kI32:
+      return load_each<int32_t>(source, values, kCast<float>);
+  }
+}
+
+void from_floats(DType dtype, std::span<const float> values, std::byte* target) {
+  switch (dtype) {
+    case DType::kBF16:
+      return store_each(values, target, float_to_bf16);
+    case DType::kF16:
+      return store_each(values, target, kCast<_Float16>);
+    case DType::kF32:
+      return store_each(values, target, kCast<float>);
+    case DType::kI32:
+      return store_each(values, target, kCast<int32_t>);
+  }
+}
+
+}  // namespace strait

@@ -1,0 +1,14 @@
+find_package(GTest REQUIRED)
+
+# strait_test(NAME SOURCES ... LIBRARIES ...) builds a GoogleTest program and registers it.
+function(strait_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+foreach(part text hub checkpoint plan ops engine)
+  add_subdirectory(${part})
+endforeach()
