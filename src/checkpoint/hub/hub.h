@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace strait {
+
+// Which of a repository's files the caller is going to read.
+enum class HubFiles {
+  kConfig,  // config.json and the small files that qualify it: enough to size a model
+  kText,    // those, the tokenizer, the chat template and the safetensors weights
+};
+
+struct HubRequest {
+  std::string repo;               // "ORG/NAME"
+  std::string revision = "main";  // a branch, a tag or a full commit hash
+  HubFiles files = HubFiles::kText;
+};
+
+// Whether `name` has the form of a repository's name, "ORG/NAME" or "NAME". Asks no server.
+bool is_hub_name(std::string_view name);
+
+// Returns a folder in Hugging Face's cache that holds the requested files under their own names,
+// after downloading and verifying those that are missing. Reports progress on standard error and
+// throws Error. docs/downloads.md lists the environment variables that it honours.
+std::filesystem::path fetch_snapshot(const HubRequest& request);
+
+}  // namespace strait
