@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/marked_text.h"
+#include "text/tokenizer.h"
+
+namespace strait {
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+  std::string reasoning_content;  // left out of the message when empty
+};
+
+struct ChatPrompt {
+  std::vector<int32_t> ids;
+  bool in_reasoning = false;  // it ends inside an open <think>: tell the ReasoningSplitter
+};
+
+// A model's Jinja chat template, rendered as transformers' apply_chat_template does. It is
+// immutable, and any number of threads may use one.
+class ChatTemplate {
+ public:
+  // Template variables such as bos_token and eos_token, by name.
+  using NamedTokens = std::map<std::string, std::string>;
+
+  explicit ChatTemplate(std::string_view source, NamedTokens named_tokens = {});
+  // From chat_template.jinja, else tokenizer_config.json, else chat_template.json. Fails when the
+  // folder has no template, as base models may not.
+  static ChatTemplate load(const std::filesystem::path& folder);
+
+  const NamedTokens& named_tokens() const { return named_tokens_; }
+
+  // `messages` is an array. `variables` is null or an object with any of tools, enable_thinking,
+  // add_generation_prompt (true if left out) and whatever else the template reads.
+  MarkedText render(const nlohmann::ordered_json& messages,
+                    const nlohmann::ordered_json& variables) const;
+
+  // Renders and tokenises. A control token spelled out inside a message stays plain text.
+  ChatPrompt encode(const Tokenizer& tokenizer, const nlohmann::ordered_json& messages,
+                    const nlohmann::ordered_json& variables) const;
+  // The same for a conversation without tools. The template has its own default for thinking.
+  ChatPrompt encode(const Tokenizer& tokenizer, std::span<const ChatMessage> messages,
+                    std::optional<bool> enable_thinking = std::nullopt) const;
+
+ private:
+  struct Program;
+  std::shared_ptr<const Program> program_;
+  NamedTokens named_tokens_;
+};
+
+}  // namespace strait
