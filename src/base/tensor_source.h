@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace strait {
+
+struct TensorInfo {
+  DType dtype = DType::kBF16;
+  std::vector<int64_t> shape;
+};
+
+// The tensors that a checkpoint stores.
+class TensorSource {
+ public:
+  virtual ~TensorSource() = default;
+
+  virtual std::vector<std::string> names() const = 0;
+
+  // Null if there is no such tensor.
+  virtual const TensorInfo* find(const std::string& name) const = 0;
+
+  // Copies the tensor's bytes from `offset` on. Several threads may call it at once.
+  virtual void read(const std::string& name, int64_t offset, std::span<std::byte> target) const = 0;
+};
+
+}  // namespace strait

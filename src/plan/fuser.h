@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "plan/launch.h"
+#include "plan/plan.h"
+
+namespace strait {
+
+// Walks a plan's ops and groups them into launches. The devices' kernel choices are written with it.
+class Fuser {
+ public:
+  explicit Fuser(Plan& plan) : plan_(plan) {}
+
+  bool done() const { return next_ == plan_.ops.size(); }
+
+  // The op `ahead` places after the first that has no launch yet, if it has this type.
+  template <class T>
+  const T* peek(size_t ahead = 0) const {
+    return next_ + ahead < plan_.ops.size() ? std::get_if<T>(&plan_.ops[next_ + ahead]) : nullptr;
+  }
+
+  // Whether the coming ops have these types.
+  template <class... Ts>
+  bool sees(size_t ahead = 0) const {
+    return (peek<Ts>(ahead++) && ...);
+  }
+
+  // Gives the next `count` ops to a kernel. After a launch for short sequences the same ops come
+  // again, for the long ones.
+  void take(std::string_view kernel, size_t count, RowSet rows = RowSet::kAll) {
+    const auto first = plan_.ops.begin() + static_cast<ptrdiff_t>(next_);
+    launches_.push_back({kernel, {first, first + static_cast<ptrdiff_t>(count)}, rows});
+    if (rows != RowSet::kShort) next_ += count;
+  }
+
+  // Gives the last launch a buffer of its own.
+  void add_scratch(Value value) {
+    value.role = Role::kScratch;
+    launches_.back().scratch.push_back(plan_.add(std::move(value)));
+  }
+
+  const Plan& plan() const { return plan_; }
+  std::vector<Launch> launches() && { return std::move(launches_); }
+
+ private:
+  Plan& plan_;
+  size_t next_ = 0;
+  std::vector<Launch> launches_;
+};
+
+}  // namespace strait

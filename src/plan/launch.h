@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "plan/ops.h"
+
+namespace strait {
+
+// The sequences that a launch works on. It is skipped in a step that has none of them.
+enum class RowSet : uint8_t { kAll, kShort, kLong };
+
+// One kernel, with the consecutive ops that it stands for.
+struct Launch {
+  std::string_view kernel;
+  std::vector<Op> ops;
+  RowSet rows = RowSet::kAll;
+  std::vector<ValueId> scratch;
+
+  // Set when the schedule is made: the values that the kernel takes from memory and leaves there.
+  // Whatever else its ops write stays on the chip.
+  std::vector<ValueId> loads;
+  std::vector<ValueId> stores;
+
+  // The first op of this type after skipping `skip` of them, or null.
+  template <class T>
+  const T* find(int skip = 0) const {
+    for (const Op& op : ops) {
+      if (const T* match = std::get_if<T>(&op); match && skip-- == 0) return match;
+    }
+    return nullptr;
+  }
+};
+
+}  // namespace strait

@@ -1,0 +1,226 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "plan/value.h"
+#include "plan/weight.h"
+
+// The contracts of the ops. Each computes in f32 and rounds a result once, to that value's dtype,
+// even where fusion keeps the value on the chip. A row is one token of the step unless stated.
+// The layout within a page or a slot is the back end's own; only its size is fixed here.
+namespace strait::op {
+
+// Opens the step: out = table[token]. Notes each token in `history` (kPageTokens a page).
+struct Embed {
+  WeightId table;
+  ValueId history;
+  ValueId out;
+};
+
+// rms(x) * (offset + weight), with rms(x) = x / sqrt(mean(x^2) + epsilon).
+struct NormWeight {
+  WeightId weight = kNoWeight;
+  float offset = 0;
+  float epsilon = 0;
+};
+
+struct Norm {
+  ValueId x;
+  NormWeight norm;
+  ValueId out;
+};
+
+// One matrix of a projection. Row r gives column `column + r` of the results' shared buffer.
+// `column` and the buffer's stride are multiples of kColumnAlignment; the gaps may be overwritten.
+struct Segment {
+  WeightId matrix;
+  WeightId bias;  // or kNoWeight
+  int column;
+};
+inline constexpr int kColumnAlignment = 32;
+
+// outs[i] = W_i x + bias_i. Neighbouring parts of one format share a matrix, so there is usually
+// a single segment. The results have the model dtype, except for logits.
+struct Project {
+  ValueId x;
+  std::vector<Segment> segments;
+  std::vector<ValueId> outs;
+};
+
+// silu(gate) * up
+struct SwiGlu {
+  ValueId gate;
+  ValueId up;
+  ValueId out;
+};
+
+struct Add {
+  ValueId residual;
+  ValueId update;
+  ValueId out;
+};
+
+// On each head: the norm, if it has a weight; then pair (j, j + P), for each of the P frequencies,
+// turns by the f32 product of position and frequency j, and is multiplied by `magnitude`.
+struct Rotate {
+  ValueId x;
+  int head_size;
+  NormWeight norm;
+  WeightId frequencies;
+  float magnitude;
+  ValueId out;
+};
+
+// Writes each row's key and value to its page, which has kPageTokens of both.
+struct StoreKv {
+  ValueId k;
+  ValueId v;
+  ValueId cache;
+};
+
+// Causal softmax(q k / sqrt(head_size)) v over the cache. Query head n uses key head
+// n / (heads / kv_heads). A kernel may round the softmax weights to the model dtype.
+struct Attend {
+  ValueId q;
+  ValueId cache;
+  int heads;
+  int kv_heads;
+  int head_size;
+  ValueId out;
+};
+
+// x * sigmoid(gate)
+struct SigmoidGate {
+  ValueId x;
+  ValueId gate;
+  ValueId out;
+};
+
+// out[p] = silu(sum_i weight[channel][i] * x[p - (taps - 1) + i]), with x = 0 before position 0.
+// `history` is a ring of `ring` rows of x, indexed by position modulo `ring`. It is long enough
+// that a short sequence's rows never land on the taps - 1 rows before them, so rejecting drafts
+// undoes nothing.
+struct Convolve {
+  ValueId x;
+  WeightId weight;
+  int taps;
+  ValueId history;
+  int ring;
+  ValueId out;
+};
+
+// out = (g, beta) for all heads: g = -exp(a_log) * softplus(a + dt_bias), then beta = sigmoid(b).
+struct DecayGates {
+  ValueId a;
+  ValueId b;
+  WeightId a_log;
+  WeightId dt_bias;
+  ValueId out;
+};
+
+struct DeltaShape {
+  int key_heads;
+  int value_heads;
+  int key_size;
+  int value_size;
+
+  STRAIT_PORTABLE int keys() const { return key_heads * key_size; }
+  STRAIT_PORTABLE int values() const { return value_heads * value_size; }
+  STRAIT_PORTABLE int channels() const { return 2 * keys() + values(); }
+};
+
+// The gated delta rule. `qkv` is all q heads, all k heads, all v heads. For value head n, with
+// q and k of head n / (value_heads / key_heads), each divided by sqrt(sum of squares + 1e-6):
+//   S = exp(g) S;  S += k (beta (v - S'k))';  out = S'q / sqrt(key_size)
+// `state` holds S as of the last row that is no draft. Draft rows leave their qkv and gates in the
+// pending rings (`ring` rows, by position modulo `ring`; absent if Limits::drafts is 0), and the
+// next step first replays the accepted ones: positions SlotProgress::folded up to its first row.
+// On long sequences a kernel may feed matrix units with operands in the model dtype.
+struct DeltaRule {
+  ValueId qkv;
+  ValueId gates;
+  DeltaShape shape;
+  ValueId state;
+  ValueId pending_qkv;
+  ValueId pending_gates;
+  int ring;
+  ValueId out;
+};
+
+// On each head, as wide as the weight: norm(x) * silu(gate).
+struct GatedNorm {
+  ValueId x;
+  ValueId gate;
+  NormWeight norm;
+  ValueId out;
+};
+
+// The `chosen` highest logits, best first and the lower index first among equals. Their weights are
+// a softmax over the chosen if `renormalise`, else over all.
+struct Route {
+  ValueId logits;
+  int chosen;
+  bool renormalise;
+  ValueId experts;
+  ValueId weights;
+};
+
+// For each chosen expert, side by side: silu(gate x) * (up x). A group of `matrix` is an expert's
+// gate rows, then its up rows.
+struct ExpertsUp {
+  ValueId x;
+  ValueId experts;
+  WeightId matrix;
+  ValueId out;
+};
+
+// For each chosen expert, side by side: its matrix times its part of x.
+struct ExpertsDown {
+  ValueId x;
+  ValueId experts;
+  WeightId matrix;
+  ValueId out;
+};
+
+// sum_j weights[j] * routed[j], plus sigmoid(shared_gate) * shared unless those are kNoValue.
+struct Combine {
+  ValueId routed;
+  ValueId weights;
+  ValueId shared;
+  ValueId shared_gate;
+  ValueId out;
+};
+
+// Keeps the rows that are outputs.
+struct SelectOutputs {
+  ValueId x;
+  ValueId out;
+};
+
+// Closes the step: draws or scores a token for each output (see Sampling; penalties count `history`
+// up to and including the output's row), counts accepted drafts and updates each SlotProgress.
+// It leaves the logits unchanged.
+struct Sample {
+  ValueId logits;
+  ValueId history;
+};
+
+}  // namespace strait::op
+
+namespace strait {
+
+using Op = std::variant<op::Embed, op::Norm, op::Project, op::SwiGlu, op::Add, op::Rotate,
+                        op::StoreKv, op::Attend, op::SigmoidGate, op::Convolve, op::DecayGates,
+                        op::DeltaRule, op::GatedNorm, op::Route, op::ExpertsUp, op::ExpertsDown,
+                        op::Combine, op::SelectOutputs, op::Sample>;
+
+// What an op touches, leaving out what is absent.
+struct Operands {
+  std::vector<ValueId> reads;
+  std::vector<ValueId> writes;
+  std::vector<WeightId> weights;
+};
+Operands operands_of(const Op& op);
+
+}  // namespace strait

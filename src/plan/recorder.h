@@ -1,0 +1,108 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace strait {
+
+class Recorder;
+
+// A value as model code sees it. Only the recorder makes one, and no kind converts to another, so
+// model code cannot choose a dtype or pass an f32 value where an activation belongs.
+template <Role kRole>
+class Handle {
+  friend class Recorder;
+  explicit Handle(ValueId id) : id_(id) {}
+  ValueId id_;
+};
+using Act = Handle<Role::kActivation>;
+using Wide = Handle<Role::kWide>;
+using Indices = Handle<Role::kIndex>;
+
+// rms(x) * (offset + weight)
+struct NormSpec {
+  Weight weight;
+  float offset;
+  float epsilon;
+};
+
+struct RotarySpec {
+  std::vector<float> frequencies;
+  float magnitude = 1;
+};
+
+// One part of a projection, and the name of its result.
+struct Linear {
+  std::string name;
+  Weight matrix;
+  std::optional<Weight> bias;
+};
+
+struct Routing {
+  Indices experts;
+  Wide weights;
+};
+
+struct SharedExpert {
+  Act output;
+  Act gate;
+};
+
+// Turns calls into a Plan; plan/ops.h has the maths. `name` is the result's, within the scope.
+// Weights with the same name are stored once.
+class Recorder {
+ public:
+  Recorder(DType model_dtype, int max_drafts);
+
+  // Prefixes the names of later values, as in "layers.3.".
+  void set_scope(std::string scope) { scope_ = std::move(scope); }
+
+  Act embed(std::string_view name, Weight table);
+  Act norm(std::string_view name, Act x, NormSpec norm);
+  Act project(Act x, Linear linear);
+  std::vector<Act> project_merged(Act x, std::vector<Linear> parts);
+  Act swiglu(std::string_view name, Act gate, Act up);
+  Act add(std::string_view name, Act residual, Act update);
+
+  Act rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
+             const RotarySpec& rotary);
+  Act attend(std::string_view name, Act q, Act k, Act v, int head_size);
+  Act sigmoid_gate(std::string_view name, Act x, Act gate);
+
+  // `weight` is one row: every tap of the first channel, then of the second, and so on.
+  Act convolve(std::string_view name, Act x, Weight weight);
+  Wide decay_gates(std::string_view name, Act a, Act b, Weight a_log, Weight dt_bias);
+  Act delta_rule(std::string_view name, Act qkv, Wide gates, const op::DeltaShape& shape);
+  Act gated_norm(std::string_view name, Act x, Act gate, NormSpec norm);
+
+  Routing route(Act logits, int chosen, bool renormalise);
+  Act experts_up(std::string_view name, Act x, Indices experts, Weight gate_up);
+  Act experts_down(std::string_view name, Act x, Indices experts, Weight down);
+  Act combine(std::string_view name, Act routed, Wide weights, std::optional<SharedExpert> shared);
+
+  Act select_outputs(std::string_view name, Act x);
+  Wide logits(Act x, Weight head);
+
+  // Samples, which ends the plan.
+  Plan finish(Wide logits) &&;
+
+ private:
+  Value describe(std::string_view name, Role role, Extent extent, int64_t width) const;
+  ValueId activation(std::string_view name, ValueId like, int64_t width);
+  ValueId activation(std::string_view name, ValueId like);
+  ValueId wide(std::string_view name, Role role, Extent extent, int64_t width, WideReason reason);
+  int width(ValueId value) const;
+  WeightId store(Weight weight);
+  WeightId store_matrix(Weight weight);
+  op::NormWeight store(NormSpec norm);
+
+  Plan plan_;
+  std::string scope_;
+  ValueId history_ = kNoValue;
+};
+
+}  // namespace strait

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/random.h"
+#include "base/tensor_source.h"
+
+namespace strait {
+
+// An index into Plan::weights.
+using WeightId = int32_t;
+inline constexpr WeightId kNoWeight = -1;
+
+// Consecutive rows of one stored tensor, whose leading axes count as rows.
+struct RowRun {
+  std::string tensor;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+// The range that dummy weights are drawn from, uniformly.
+struct DummyRange {
+  float low = 0;
+  float high = 0;
+};
+
+// Numbers that a model brings along: `groups` row-major matrices (one an expert), made of runs of
+// stored rows. Small weights are one row.
+struct Weight {
+  std::string name;
+  DType dtype = DType::kBF16;
+  int groups = 1;
+  int rows = 1;
+  int columns = 0;
+  std::vector<RowRun> runs;
+  DummyRange dummy;
+  std::vector<float> computed;  // in place of `runs`, for what the config alone determines
+
+  // Set by the recorder. A back end may repack a matrix; it keeps the others as they are.
+  bool is_matrix = false;
+
+  int64_t row_bytes() const { return int64_t{columns} * size_of(dtype); }
+  int64_t bytes() const { return row_bytes() * rows * groups; }
+};
+
+// Makes the elements of a dummy weight, the same on the host and on a device.
+struct DummyGenerator {
+  uint64_t seed;
+  float shift;
+  float scale;
+
+  // Adds before it multiplies, so that no compiler can contract the two into an FMA.
+  STRAIT_PORTABLE float operator()(int64_t index) const {
+    return (random_unit(seed, index) + shift) * scale;
+  }
+};
+DummyGenerator dummy_generator(const Weight& weight);
+
+// Copies `count` rows in the weight's dtype, counting rows through the groups. Without a source it
+// makes dummy rows. Several threads may call it at once.
+void read_rows(const Weight& weight, const TensorSource* source, int64_t first, int64_t count,
+               std::byte* target);
+
+}  // namespace strait
