@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace strait {
+
+enum class Mixer : uint8_t { kAttention, kGdn };
+enum class FeedForward : uint8_t { kDense, kMoe };
+
+struct LayerConfig {
+  Mixer mixer = Mixer::kAttention;
+  FeedForward feed_forward = FeedForward::kDense;
+};
+
+struct AttentionConfig {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  bool qk_norm = false;
+  bool output_gate = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
+};
+
+enum class RopeScaling : uint8_t { kNone, kLinear, kYarn, kLlama3 };
+
+struct RopeConfig {
+  int size = 0;  // how many of a head's values turn
+  double theta = 10000;
+  RopeScaling scaling = RopeScaling::kNone;
+  double factor = 1;
+  int original_context = 0;
+
+  // YaRN and llama3 leave alone a pair that turns more than `fast_turns` times over the original
+  // context, slow down by `factor` one that turns less than `slow_turns` times, and blend between.
+  double fast_turns = 32;
+  double slow_turns = 1;
+  bool truncate = true;  // YaRN's blend starts and ends on whole pairs
+  double magnitude = 1;  // multiplies what turns
+};
+
+struct GdnConfig {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  int conv_taps = 4;
+  bool packed = false;  // q, k, v and z share a tensor, as do b and a, key head by key head
+};
+
+struct MlpConfig {
+  int width = 0;
+  bool bias = false;
+};
+
+struct MoeConfig {
+  int experts = 0;
+  int chosen = 0;
+  int width = 0;
+  int shared_width = 0;  // 0 if there is no shared expert
+  bool renormalise = true;
+};
+
+// A model's shape, whatever file it came from. A block that no layer uses may be left unset.
+struct ModelConfig {
+  std::string architecture;    // the family, such as "qwen3_5_moe"; only for display
+  DType dtype = DType::kBF16;  // that the weights are said to be stored in
+  int vocabulary = 0;
+  int hidden_size = 0;
+  int context = 0;  // the longest sequence, with what rope scaling adds
+  bool tied_head = false;
+  float norm_epsilon = 1e-6F;
+  float norm_offset = 0;  // 1 where norms multiply by 1 + weight; the GDN's own norm never does
+  std::vector<LayerConfig> layers;
+
+  AttentionConfig attention;
+  RopeConfig rope;
+  GdnConfig gdn;
+  MlpConfig mlp;
+  MoeConfig moe;
+};
+
+// Reads a checkpoint's config.json. `path` is that file, under any name, or its folder.
+ModelConfig read_config(const std::filesystem::path& path);
+
+// Throws unless the sizes agree with each other and are small enough that every width fits an int
+// and every byte count an int64_t. read_config() and record_model() both call it.
+void check_config(const ModelConfig& config);
+
+}  // namespace strait
