@@ -1,0 +1,137 @@
+#include "checkpoint/hub/hub.h"
+
+#include <optional>
+#include <set>
+
+#include "checkpoint/hub/download.h"
+#include "checkpoint/hub/names.h"
+#include "checkpoint/hub/retry.h"
+
+namespace strait {
+namespace hub {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+// How long a model that is whole in the cache waits to hear of a newer commit.
+constexpr std::chrono::seconds kUpdateCheckTimeout{2};
+
+constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kSoleShard = "model.safetensors";
+
+// The files with fixed names that a request cannot do without, and those that it takes if they
+// exist.
+struct Selection {
+  Names required;
+  Names optional;
+};
+
+Selection select_files(HubFiles files) {
+  Selection selection{{"config.json"}, {"generation_config.json", "hf_quant_config.json"}};
+  if (files == HubFiles::kText) {
+    selection.required.insert("tokenizer.json");
+    selection.optional.insert({"tokenizer_config.json", "special_tokens_map.json",
+                               "chat_template.jinja", "chat_template.json", kIndex});
+  }
+  return selection;
+}
+
+// The weight files, which the index in `snapshot` names if there is one.
+Names select_weights(HubFiles files, const fs::path& snapshot) {
+  if (files == HubFiles::kConfig) return {};
+  return fs::exists(snapshot / kIndex) ? read_shard_names(snapshot / kIndex) : Names{kSoleShard};
+}
+
+// Snapshots can be partial: huggingface_hub fetches single files, and downloads get interrupted.
+std::optional<std::string> first_missing_file(HubFiles files, const fs::path& snapshot) {
+  for (const Names& names : {select_files(files).required, select_weights(files, snapshot)}) {
+    for (const std::string& name : names) {
+      if (!fs::exists(snapshot / name)) return name;
+    }
+  }
+  return std::nullopt;
+}
+
+void require_listed(const Names& names, const Listing& listing, const std::string& repo) {
+  for (const std::string& name : names) {
+    if (listing.files.contains(name)) continue;
+    fail("{} has no {}; choose a repository that holds a whole transformers model", repo, name);
+  }
+}
+
+fs::path update_snapshot(const HubRequest& request, RemoteRepo& remote, const RepoCache& cache,
+                         const Listing& listing) {
+  if (request.files == HubFiles::kText && !listing.files.contains(kIndex) &&
+      !listing.files.contains(kSoleShard)) {
+    fail("{} has no safetensors weights; choose a repository that has them", request.repo);
+  }
+  auto [names, optional] = select_files(request.files);
+  require_listed(names, listing, request.repo);
+  for (const std::string& name : optional) {
+    if (listing.files.contains(name)) names.insert(name);
+  }
+  // The weights come last, so a snapshot that has them has every optional file too.
+  download(remote, cache, listing.commit, names);
+  fs::path snapshot = cache.snapshot(listing.commit);
+  const Names weights = select_weights(request.files, snapshot);
+  require_listed(weights, listing, request.repo);
+  download(remote, cache, listing.commit, weights);
+
+  // A newer config alone must not hide an older commit's weights from a later offline run.
+  if (request.files != HubFiles::kConfig || !cache.commit_of(request.revision)) {
+    cache.set_commit(request.revision, listing.commit);
+  }
+  return snapshot;
+}
+
+fs::path fetch(const HubRequest& request, const Settings& settings) {
+  const RepoCache cache(settings.cache, request.repo);
+  const std::optional<std::string> commit = cache.commit_of(request.revision);
+  const std::optional<std::string> missing =
+      commit ? first_missing_file(request.files, cache.snapshot(*commit))
+             : "revision " + request.revision;
+  if (settings.offline) {
+    if (!missing) return cache.snapshot(*commit);
+    fail(
+        "{} of {} is not in {} and downloads are off; unset HF_HUB_OFFLINE and "
+        "TRANSFORMERS_OFFLINE",
+        *missing, request.repo, settings.cache.string());
+  }
+
+  RemoteRepo remote(settings, request.repo);
+  Listing listing;
+  if (missing) {
+    listing = Retry().run([&] { return remote.list(request.revision, settings.timeout); });
+  } else {
+    try {
+      listing = remote.list(request.revision, kUpdateCheckTimeout);
+    } catch (const Error& error) {
+      const std::string_view message = error.what();
+      fmt::print(stderr, "Using the cached {}, as {}\n", request.repo,
+                 message.substr(0, message.find(';')));
+      return cache.snapshot(*commit);
+    }
+  }
+  return update_snapshot(request, remote, cache, listing);
+}
+
+}  // namespace
+}  // namespace hub
+
+std::filesystem::path fetch_snapshot(const HubRequest& request) {
+  if (!is_hub_name(request.repo)) {
+    fail("{:?} is not the name of a model on the hub; write it as ORG/NAME", request.repo);
+  }
+  if (!hub::is_contained_path(request.revision)) {
+    fail("{:?} is not a revision; name a branch, a tag or a commit", request.revision);
+  }
+  try {
+    return hub::fetch(request, hub::Settings::from_environment());
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail("cannot use {} ({}); make room there or set HF_HOME to a writable disk, then retry",
+         error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace strait
