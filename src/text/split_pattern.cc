@@ -1,0 +1,68 @@
+#include "text/split_pattern.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <array>
+#include <string>
+
+#include "base/error.h"
+
+namespace strait {
+namespace {
+
+std::string error_text(int code) {
+  std::array<PCRE2_UCHAR, 256> text{};
+  pcre2_get_error_message(code, text.data(), text.size());
+  return reinterpret_cast<const char*>(text.data());
+}
+
+// The patterns are written for Oniguruma, whose \s leaves out U+180E where PCRE2's takes it.
+std::string from_oniguruma(std::string_view pattern) {
+  std::string result;
+  for (size_t at = 0; at < pattern.size();) {
+    const std::string_view unit = pattern.substr(at, pattern[at] == '\\' ? 2 : 1);
+    result += unit == "\\s" ? "\\p{White_Space}" : unit == "\\S" ? "\\P{White_Space}" : unit;
+    at += unit.size();
+  }
+  return result;
+}
+
+}  // namespace
+
+SplitPattern::SplitPattern(std::string_view pattern) {
+  const std::string source = from_oniguruma(pattern);
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
+                            PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
+                            &error, &offset, nullptr),
+              pcre2_code_free);
+  if (!code_) {
+    fail("the tokenizer's pattern {:?} does not compile ({}); download the model again", pattern,
+         error_text(error));
+  }
+  pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
+}
+
+void SplitPattern::split(std::string_view text,
+                         const std::function<void(std::string_view)>& visit) const {
+  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
+  for (size_t at = 0; at < text.size();) {
+    const int found =
+        pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
+                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
+    if (found == PCRE2_ERROR_NOMATCH) return visit(text.substr(at));
+    if (found < 0) {
+      fail("the tokenizer's pattern gave up on this text ({}); shorten its longest run of spaces",
+           error_text(found));
+    }
+    if (bounds[0] > at) visit(text.substr(at, bounds[0] - at));
+    visit(text.substr(bounds[0], bounds[1] - bounds[0]));
+    at = bounds[1];
+  }
+}
+
+}  // namespace strait

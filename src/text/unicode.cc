@@ -1,0 +1,116 @@
+#include "text/unicode.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+
+namespace strait {
+namespace {
+
+// `tokenizers` normalises by Unicode 9, so it neither reorders nor composes these later characters.
+constexpr std::pair<int32_t, int32_t> kAfterUnicode9[] = {
+    {0x07FD, 0x07FD},   {0x0897, 0x089F},   {0x08CA, 0x08D3},   {0x09FE, 0x09FE},
+    {0x0C3C, 0x0C3C},   {0x0D3B, 0x0D3C},   {0x0EBA, 0x0EBA},   {0x1715, 0x1715},
+    {0x1ABF, 0x1ADD},   {0x1AE0, 0x1AEB},   {0x1DF6, 0x1DFA},   {0xA82C, 0xA82C},
+    {0x105C9, 0x105E4}, {0x10D24, 0x10D27}, {0x10D69, 0x10D6D}, {0x10EAB, 0x10EAC},
+    {0x10EFA, 0x10EFB}, {0x10EFD, 0x10EFF}, {0x10F46, 0x10F50}, {0x10F82, 0x10F85},
+    {0x11070, 0x11070}, {0x1133B, 0x1133B}, {0x11383, 0x113D0}, {0x1145E, 0x1145E},
+    {0x11839, 0x1183A}, {0x11930, 0x11943}, {0x119E0, 0x119E0}, {0x11A34, 0x11A34},
+    {0x11A47, 0x11A47}, {0x11A99, 0x11A99}, {0x11D42, 0x11D42}, {0x11D44, 0x11D45},
+    {0x11D97, 0x11D97}, {0x11F41, 0x11F42}, {0x1611E, 0x16129}, {0x1612F, 0x1612F},
+    {0x16D67, 0x16D6A}, {0x16FF0, 0x16FF1}, {0x1E08F, 0x1E08F}, {0x1E130, 0x1E136},
+    {0x1E2AE, 0x1E2AE}, {0x1E2EC, 0x1E2EF}, {0x1E4EC, 0x1E4EF}, {0x1E5EE, 0x1E5EF},
+    {0x1E6E3, 0x1E6F5}};
+
+bool is_after_unicode9(int32_t value) {
+  const auto* range =
+      std::ranges::lower_bound(kAfterUnicode9, value, {}, &std::pair<int32_t, int32_t>::second);
+  return range != std::end(kAfterUnicode9) && range->first <= value;
+}
+
+bool is_ascii(char byte) { return (byte & 0x80) == 0; }
+
+int combining_class(int32_t value) { return utf8proc_get_property(value)->combining_class; }
+
+// In three steps, because utf8proc_NFC takes quadratic time to order a long run of marks.
+std::string compose(std::string_view text) {
+  constexpr auto kOptions = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+  std::vector<int32_t> points;
+  points.reserve(text.size());
+  for (size_t at = 0; at < text.size();) {
+    const CodePoint point = code_point_at(text, at);
+    std::array<int32_t, 4> parts{};  // the longest canonical decomposition
+    const auto count =
+        utf8proc_decompose_char(point.value, parts.data(), parts.size(), kOptions, nullptr);
+    points.insert(points.end(), parts.begin(), parts.begin() + count);
+    at += point.length;
+  }
+  for (auto marks = points.begin(); marks != points.end();) {
+    const auto end = std::ranges::find(marks, points.end(), 0, combining_class);
+    if (end - marks > 1) std::ranges::stable_sort(marks, end, {}, combining_class);
+    marks = end == points.end() ? end : end + 1;
+  }
+  points.push_back(0);  // room for the terminator that utf8proc_reencode writes
+  const auto size = utf8proc_reencode(points.data(), std::ssize(points) - 1, kOptions);
+  return {reinterpret_cast<const char*>(points.data()), static_cast<size_t>(size)};
+}
+
+}  // namespace
+
+CodePoint code_point_at(std::string_view text, size_t offset) {
+  int32_t value = 0;
+  const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()) + offset,
+                                       static_cast<utf8proc_ssize_t>(text.size() - offset), &value);
+  return length < 0 ? CodePoint{-1, 1} : CodePoint{value, static_cast<size_t>(length)};
+}
+
+std::string to_utf8(int32_t code_point) {
+  std::array<uint8_t, 4> bytes{};
+  return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code_point, bytes.data())};
+}
+
+void require_utf8(std::string_view text, std::string_view what) {
+  for (size_t at = 0; at < text.size();) {
+    const CodePoint point = is_ascii(text[at]) ? CodePoint{text[at], 1} : code_point_at(text, at);
+    if (point.value < 0) {
+      fail("{} is not valid UTF-8 (byte 0x{:02X} at offset {}); convert it to UTF-8", what,
+           static_cast<uint8_t>(text[at]), at);
+    }
+    at += point.length;
+  }
+}
+
+MarkedText normalize_nfc(const MarkedText& text) {
+  const std::string_view bytes = text.str();
+  MarkedText result;
+  size_t copied = 0;
+  for (size_t at = 0; at < bytes.size();) {
+    if (is_ascii(bytes[at])) {
+      ++at;
+      continue;
+    }
+    // ASCII is already normal, but its last letter may take an accent from the run that follows.
+    const size_t begin = at > 0 && is_ascii(bytes[at - 1]) ? at - 1 : at;
+    size_t end = at;
+    while (at == end && at < bytes.size() && !is_ascii(bytes[at])) {
+      const CodePoint point = code_point_at(bytes, at);
+      at += point.length;
+      if (!is_after_unicode9(point.value)) end = at;
+    }
+    const std::string_view run = bytes.substr(begin, end - begin);
+    const std::string composed = compose(run);
+    if (composed == run) continue;
+    result.append(text, copied, begin - copied);
+    result.append(composed, text.origin(begin, run.size()));
+    copied = end;
+  }
+  result.append(text, copied);
+  return result;
+}
+
+}  // namespace strait
