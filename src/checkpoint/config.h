@@ -9,6 +9,8 @@
 
 namespace strait {
 
+inline constexpr int kMaxLayers = 512;
+
 enum class Mixer : uint8_t { kAttention, kGdn };
 enum class FeedForward : uint8_t { kDense, kMoe };
 
@@ -85,7 +87,10 @@ struct ModelConfig {
   MoeConfig moe;
 };
 
-// Reads a checkpoint's config.json. `path` is that file, under any name, or its folder.
+// Where a config lies. `path` is that file, under any name, or its folder.
+std::filesystem::path config_file(const std::filesystem::path& path);
+
+// Reads a checkpoint's config.json, giving absent keys the defaults that transformers gives them.
 ModelConfig read_config(const std::filesystem::path& path);
 
 // Throws unless the sizes agree with each other and are small enough that every width fits an int

@@ -23,7 +23,7 @@ struct GenerationConfig {
   std::vector<int32_t> stop_tokens;
 };
 
-// `path` is as for read_config(). A generation_config.json beside the config is optional.
+// `path` is as for config_file(). A generation_config.json beside the config is optional.
 GenerationConfig read_generation_config(const std::filesystem::path& path);
 
 }  // namespace strait

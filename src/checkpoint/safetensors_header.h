@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/tensor_source.h"
+#include "checkpoint/input_file.h"
+
+namespace strait {
+
+// A tensor as a safetensors header lists it.
+struct StoredTensor {
+  std::string name;
+  TensorInfo info;
+  std::string foreign_dtype;  // the header's word, if it is no DType; then info.dtype means nothing
+  int64_t begin = 0;          // bytes from the start of the file
+  int64_t end = 0;
+};
+
+// Throws unless the tensors fill the rest of the file exactly, each as large as its shape says.
+std::vector<StoredTensor> read_safetensors_header(const InputFile& file);
+
+}  // namespace strait
