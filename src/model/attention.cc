@@ -1,0 +1,49 @@
+#include "model/blocks.h"
+#include "model/rotary.h"
+
+namespace strait {
+namespace {
+
+// q, its gate if there is one, k and v.
+std::vector<Linear> input_projections(const Weights& weights, const ModelConfig& config) {
+  const AttentionConfig& shape = config.attention;
+  const int size = shape.head_size;
+  const auto stored = [&](std::string_view module, int heads) {
+    return LinearShape{module, heads * size, config.hidden_size, shape.qkv_bias};
+  };
+
+  std::vector<Linear> parts;
+  if (shape.output_gate) {
+    // Each head has its query rows, then its gate rows.
+    const LinearShape both = stored("q_proj", 2 * shape.heads);
+    parts.push_back(weights.linear("attn.q", both, {"query", 2 * size, {{0, size}}}));
+    parts.push_back(weights.linear("attn.gate", both, {"gate", 2 * size, {{size, size}}}));
+  } else {
+    parts.push_back(weights.linear("attn.q", stored("q_proj", shape.heads)));
+  }
+  parts.push_back(weights.linear("attn.k", stored("k_proj", shape.kv_heads)));
+  parts.push_back(weights.linear("attn.v", stored("v_proj", shape.kv_heads)));
+  return parts;
+}
+
+}  // namespace
+
+Act attention(Recorder& ops, const Weights& weights, const ModelConfig& config, Act x) {
+  const AttentionConfig& shape = config.attention;
+  const int size = shape.head_size;
+  const RotarySpec rotary = rotary_spec(config.rope);
+  const auto head_norm = [&](std::string_view module) {
+    return shape.qk_norm ? std::optional(weights.norm(module, size)) : std::nullopt;
+  };
+
+  const std::vector<Act> in = ops.project_merged(x, input_projections(weights, config));
+  const Act q = ops.rotate("attn.q_rotated", in.front(), size, head_norm("q_norm"), rotary);
+  const Act k = ops.rotate("attn.k_rotated", in[in.size() - 2], size, head_norm("k_norm"), rotary);
+  const Act v = in.back();
+  Act core = ops.attend("attn.core", q, k, v, size);
+  if (shape.output_gate) core = ops.sigmoid_gate("attn.gated", core, in[1]);
+  return ops.project(core, weights.output("attn.out", {"o_proj", config.hidden_size,
+                                                       shape.heads * size, shape.output_bias}));
+}
+
+}  // namespace strait

@@ -1,0 +1,91 @@
+#include "model/tensor_catalog.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "base/error.h"
+#include "checkpoint/quote.h"
+
+namespace strait {
+namespace {
+
+constexpr std::string_view kRemedy = "use the config.json that was published with these weights";
+
+}  // namespace
+
+TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* source)
+    : source_(source), assumed_dtype_(config.dtype) {
+  // With a vision tower; without one; saved without the class that holds the head.
+  for (const std::string prefix : {"model.language_model.", "model.", "language_model.", ""}) {
+    if (source && source->find(prefix + "layers.0.input_layernorm.weight")) {
+      prefix_ = prefix;
+      break;
+    }
+  }
+}
+
+bool TensorCatalog::stores(const std::string& name) const {
+  return source_ && source_->find(stored_name(name));
+}
+
+std::string TensorCatalog::stored_name(const std::string& name) const {
+  return name == kHead ? name : prefix_ + name;
+}
+
+DType TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& shape) {
+  if (!source_) return assumed_dtype_;
+  std::string stored = stored_name(name);
+  const TensorInfo* info = source_->find(stored);
+  if (!info) {
+    fail("the weights lack tensor {}, which the config calls for; {}", quote(stored), kRemedy);
+  }
+  if (info->shape != shape) {
+    fail("tensor {} has shape {:.80} where the config implies {}; {}", quote(stored),
+         fmt::format("{}", info->shape), shape, kRemedy);
+  }
+  claimed_.insert(std::move(stored));
+  return info->dtype;
+}
+
+bool TensorCatalog::differ(const std::string& first, const std::string& second) const {
+  if (!stores(first) || !stores(second)) return false;
+  const TensorInfo& a = *source_->find(stored_name(first));
+  const TensorInfo& b = *source_->find(stored_name(second));
+  if (a.shape != b.shape || a.dtype != b.dtype) return true;
+
+  constexpr int64_t kBlockBytes = 1 << 18;
+  const int64_t bytes =
+      std::accumulate(a.shape.begin(), a.shape.end(), int64_t{size_of(a.dtype)}, std::multiplies());
+  std::string block_a, block_b;
+  for (int64_t offset = 0; offset < bytes && block_a == block_b; offset += kBlockBytes) {
+    const auto read = [&](const std::string& name, std::string& block) {
+      block.resize(std::min(kBlockBytes, bytes - offset));
+      source_->read(stored_name(name), offset, std::as_writable_bytes(std::span(block)));
+    };
+    read(first, block_a);
+    read(second, block_b);
+  }
+  return block_a != block_b;
+}
+
+bool TensorCatalog::is_spare(const std::string& stored) const {
+  std::string_view name = stored;
+  if (name.starts_with("model.")) name.remove_prefix(6);
+  // The head is unclaimed only where it repeats the embedding.
+  return name.starts_with("visual.") || name.starts_with("mtp.") ||
+         name.ends_with("rotary_emb.inv_freq") || stored == kHead;
+}
+
+void TensorCatalog::check_all_claimed() const {
+  if (!source_) return;
+  for (const std::string& stored : source_->names()) {
+    if (claimed_.contains(stored) || is_spare(stored)) continue;
+    fail("the weights hold tensor {}, which the config has no place for; {}", quote(stored),
+         kRemedy);
+  }
+}
+
+}  // namespace strait

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "base/tensor_source.h"
+#include "checkpoint/config.h"
+
+namespace strait {
+
+// Holds a checkpoint's tensors against what the model asks for. Names go without the prefix under
+// which the checkpoint keeps its text model.
+class TensorCatalog {
+ public:
+  static constexpr const char* kEmbedding = "embed_tokens.weight";
+  static constexpr const char* kHead = "lm_head.weight";
+
+  // With no source, every tensor that is asked for exists and has the config's dtype.
+  TensorCatalog(const ModelConfig& config, const TensorSource* source);
+
+  bool stores(const std::string& name) const;
+  std::string stored_name(const std::string& name) const;
+
+  // Notes the tensor as read and gives its dtype. Throws unless it is there with this shape.
+  DType claim(const std::string& name, const std::vector<int64_t>& shape);
+
+  // Whether both are stored, and with different numbers.
+  bool differ(const std::string& first, const std::string& second) const;
+
+  // Throws if the checkpoint has a tensor that was not claimed and is not known to be spare.
+  void check_all_claimed() const;
+
+ private:
+  bool is_spare(const std::string& stored) const;
+
+  const TensorSource* source_;
+  DType assumed_dtype_;
+  std::string prefix_ = "model.";
+  std::unordered_set<std::string> claimed_;
+};
+
+}  // namespace strait
