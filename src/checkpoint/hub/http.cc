@@ -28,18 +28,14 @@ std::shared_ptr<httplib::Client> make_client(const Url& url) {
   });
   client->set_keep_alive(true);
   client->set_path_encode(false);
-  httplib::Headers headers = {{"User-Agent", "strait"}, {"Accept-Encoding", "identity"}};
   if (const std::optional<Url> proxy = proxy_for(url)) {
     client->set_proxy(proxy->host, proxy->port);
     if (const size_t colon = proxy->credentials.find(':'); colon != std::string::npos) {
       client->set_proxy_basic_auth(
           httplib::decode_uri_component(proxy->credentials.substr(0, colon)),
           httplib::decode_uri_component(proxy->credentials.substr(colon + 1)));
-      // Unless the header is taken, httplib repeats the proxy's password inside the tunnel.
-      if (url.secure) headers.emplace("Proxy-Authorization", "");
     }
   }
-  client->set_default_headers(std::move(headers));
   return client;
 }
 
@@ -77,7 +73,9 @@ HttpReply HttpSession::send(const HttpRequest& request) {
   client->set_connection_timeout(std::min(request.timeout, std::chrono::seconds(10)));
   client->set_read_timeout(request.timeout);
 
-  httplib::Headers headers;
+  httplib::Headers headers = {{"User-Agent", "strait"}, {"Accept-Encoding", "identity"}};
+  // Unless the header is taken, httplib repeats the proxy's password inside the tunnel.
+  if (request.url.secure && proxy_for(request.url)) headers.emplace("Proxy-Authorization", "");
   if (!request.token.empty()) headers.emplace("Authorization", "Bearer " + request.token);
   if (request.offset > 0) headers.emplace("Range", fmt::format("bytes={}-", request.offset));
 
