@@ -1,0 +1,97 @@
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/error.h"
+#include "cli/bench_report.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/measure.h"
+#include "engine/sampling_choice.h"
+
+namespace strait {
+namespace {
+
+// Sampling is part of a step's cost, so a model without defaults is not left greedy.
+Sampling bench_sampling(const BenchArguments& arguments, const ModelFiles& files) {
+  GenerationConfig defaults = read_generation_config(files.path);
+  if (!defaults.temperature) {
+    defaults.temperature = 0.7F;
+    defaults.top_k = defaults.top_k.value_or(20);
+    defaults.top_p = defaults.top_p.value_or(0.95F);
+  }
+  Sampling sampling = choose_sampling(arguments.sampling, defaults);
+  sampling.seed = arguments.seed;
+  return sampling;
+}
+
+bool has_experts(const ModelConfig& config) {
+  return std::ranges::count(config.layers, FeedForward::kMoe, &LayerConfig::feed_forward) > 0;
+}
+
+void make_room_for_cases(BenchArguments& arguments, const ModelConfig& config) {
+  EngineOptions& options = arguments.engine;
+  const int64_t longest =
+      int64_t{std::ranges::max(arguments.input_lengths)} + arguments.output_length;
+  const int context = options.max_model_len > 0 ? options.max_model_len : config.context;
+  if (longest > context) {
+    fail(
+        "a request of {} tokens is too long for the context of {}; lower --input-len or "
+        "--output-len",
+        longest, context);
+  }
+  if (options.max_model_len == 0) options.max_model_len = static_cast<int>(longest);
+  if (options.max_num_seqs == 0) options.max_num_seqs = std::ranges::max(arguments.concurrencies);
+  if (has_experts(config)) options.keep = Keep::kRoutes;
+}
+
+int64_t peak_resident_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return int64_t{usage.ru_maxrss} * 1024;
+}
+
+}  // namespace
+
+int run_bench(BenchArguments arguments) {
+  EngineOptions least = arguments.engine;
+  least.max_num_seqs = 1;
+  const ModelFiles files = open_model(arguments.model, least);
+  const Sampling sampling = bench_sampling(arguments, files);
+  make_room_for_cases(arguments, files.config);
+
+  const auto start = std::chrono::steady_clock::now();
+  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
+  const Device device = schedule.options.device;
+  const DeviceInfo before = *probe_device(device);
+  Engine engine(std::move(schedule), files.tensors.get());
+  Findings findings{
+      before.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
+
+  const bool several = arguments.input_lengths.size() * arguments.concurrencies.size() > 1;
+  for (const int input_length : arguments.input_lengths) {
+    for (const int concurrency : arguments.concurrencies) {
+      Case one{{input_length, arguments.output_length, concurrency, sampling}};
+      one.rates = measure_rates(engine, one.workload, arguments.repeats);
+      if (several) {
+        print_dim(fmt::format("{}: prefill {:.1f} tok/s, decode {:.1f} tok/s\n",
+                              title_of(one.workload), one.rates.prefill.tokens_per_second(),
+                              one.rates.decode.tokens_per_second()));
+      }
+      if (arguments.profile || has_experts(files.config)) {
+        one.probes = probe_steps(engine, one.workload, arguments.profile);
+      }
+      findings.cases.push_back(std::move(one));
+    }
+  }
+
+  // Before the ceilings, whose buffers are not the engine's.
+  findings.peak_host_bytes = peak_resident_bytes();
+  findings.gpu_bytes = before.free_bytes - probe_device(device)->free_bytes;
+  findings.ceilings = engine.backend().measure_ceilings();
+  print_findings(findings, files.config, engine.schedule(), arguments.json);
+  return 0;
+}
+
+}  // namespace strait

@@ -1,0 +1,107 @@
+#include "cli/console.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+
+#include "base/error.h"
+#include "engine/sizing.h"
+#include "text/unicode.h"
+
+namespace strait {
+namespace {
+
+bool write_all(int descriptor, std::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(descriptor, text.data(), text.size());
+    if (written < 0 && errno != EINTR) return false;
+    if (written > 0) text.remove_prefix(written);
+  }
+  return true;
+}
+
+struct CloseFile {
+  void operator()(std::FILE* file) const {
+    if (file != stdin) std::fclose(file);
+  }
+};
+
+}  // namespace
+
+void print_out(std::string_view text) {
+  if (write_all(STDOUT_FILENO, text)) return;
+  if (errno == EPIPE) throw ClosedPipe();
+  fail("cannot write the output ({}); send it somewhere else", std::strerror(errno));
+}
+
+void print_aside(std::string_view text) { write_all(STDERR_FILENO, text); }
+
+void print_dim(std::string_view text) {
+  static const bool on_terminal = isatty(STDERR_FILENO) != 0;
+  const std::string safe = defuse_controls(text);
+  print_aside(on_terminal ? fmt::format("\033[2m{}\033[0m", safe) : safe);
+}
+
+void print_error(std::string_view message) {
+  std::string line = defuse_controls(message);
+  std::ranges::replace(line, '\n', ' ');
+  print_aside(fmt::format("strait: {}\n", line));
+}
+
+std::string defuse_controls(std::string_view text) {
+  constexpr int32_t kControlPictures = 0x2400;
+  constexpr int32_t kReplacement = 0xFFFD;
+  std::string safe;
+  for (size_t offset = 0; offset < text.size();) {
+    const auto [value, length] = code_point_at(text, offset);
+    if (value < 0 || (value >= 0x7F && value < 0xA0)) {
+      safe += to_utf8(kReplacement);
+    } else if (value >= ' ' || value == '\n' || value == '\t') {
+      safe += text.substr(offset, length);
+    } else if (value != '\r') {
+      safe += to_utf8(kControlPictures + value);
+    }
+    offset += length;
+  }
+  return safe;
+}
+
+std::string read_text(const std::string& path, size_t max_bytes) {
+  const std::string name = path == "-" ? "standard input" : path;
+  const std::unique_ptr<std::FILE, CloseFile> file(path == "-" ? stdin
+                                                               : std::fopen(path.c_str(), "rb"));
+  std::string text;
+  std::array<char, 1 << 16> block{};
+  while (file && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {
+    text.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
+    if (text.size() > max_bytes) {
+      fail("{} is longer than the limit of {}; split it", name,
+           format_bytes(static_cast<int64_t>(max_bytes)));
+    }
+  }
+  if (!file || std::ferror(file.get()) != 0) {
+    fail("cannot read {} ({}); give a text file", name, std::strerror(errno));
+  }
+  return clean_text(std::move(text), name);
+}
+
+std::string clean_text(std::string text, std::string_view what) {
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") ||
+      text.find('\0') != std::string::npos) {
+    fail("{} is UTF-16 or not text; save it as UTF-8", what);
+  }
+  require_utf8(text, what);
+  size_t kept = 0;
+  for (size_t i = text.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < text.size(); ++i) {
+    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
+  }
+  text.resize(kept);
+  return text;
+}
+
+}  // namespace strait

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace strait {
+
+// Several times the text that the longest context holds.
+inline constexpr size_t kMaxPromptBytes = size_t{16} << 20;
+
+// Thrown when nobody reads standard output any more.
+struct ClosedPipe {};
+
+// Unbuffered writes to standard output and standard error.
+void print_out(std::string_view text);
+void print_aside(std::string_view text);
+
+// What is not the result, such as reasoning and rates: on standard error, dim on a terminal.
+void print_dim(std::string_view text);
+
+// "strait: MESSAGE", on one line.
+void print_error(std::string_view message);
+
+// Replaces what a terminal would obey, tabs and newlines aside, with signs that it only shows.
+std::string defuse_controls(std::string_view text);
+
+// The UTF-8 text of a file, or of standard input for "-", without a byte order mark and with
+// Unix line ends.
+std::string read_text(const std::string& path, size_t max_bytes);
+
+// As read_text() cleans a file. `what` names the text in an error.
+std::string clean_text(std::string text, std::string_view what);
+
+}  // namespace strait

@@ -1,0 +1,234 @@
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <csignal>
+#include <exception>
+#include <new>
+#include <string>
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+
+namespace strait {
+namespace {
+
+constexpr int kUsageError = 2;
+constexpr int kMostSequences = 1 << 16;
+constexpr int kMostRows = 1 << 20;
+constexpr int kMostTokens = 1 << 30;
+
+// Accepts decimal digits only, and drops leading zeros, which CLI11 would take for octal.
+CLI::Validator between(int64_t least, int64_t most) {
+  return {[least, most](std::string& text) -> std::string {
+            int64_t value = 0;
+            const char* const end = text.data() + text.size();
+            const auto parsed = std::from_chars(text.data(), end, value);
+            if (parsed.ec != std::errc() || parsed.ptr != end || value < least || value > most) {
+              return fmt::format("'{}' is not a whole number from {} to {}", text, least, most);
+            }
+            text = std::to_string(value);
+            return "";
+          },
+          ""};
+}
+
+template <class T>
+CLI::Option* add_number(CLI::App& command, const std::string& name, T& target, int64_t least,
+                        int64_t most, const std::string& help) {
+  return command.add_option(name, target, help)->transform(between(least, most));
+}
+
+template <class T>
+CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<T>& target,
+                      int64_t least, int64_t most, const std::string& help) {
+  return add_number(command, name, target, least, most, help)
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->type_name("INT,...");
+}
+
+void add_choice(CLI::App& command, const std::string& name, const std::vector<std::string>& choices,
+                const std::function<void(const std::string&)>& take, const std::string& help) {
+  command.add_option_function<std::string>(name, take, help)->check(CLI::IsMember(choices));
+}
+
+void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engine) {
+  command.add_option("MODEL", model.name, "A name on the Hugging Face hub, or a folder")
+      ->required(model.name.empty())
+      ->capture_default_str();
+  command.option_defaults()->group("Model and engine");
+  command.add_option("--revision", model.revision, "Branch, tag or commit on the hub");
+  add_choice(
+      command, "--load-format", {"auto", "safetensors", "dummy"},
+      [&](const std::string& format) { model.dummy_weights = format == "dummy"; },
+      "dummy makes random weights from the config alone");
+  add_choice(
+      command, "--device", {"auto", "cpu", "cuda"},
+      [&](const std::string& name) {
+        if (name != "auto") engine.device = name == "cpu" ? Device::kCpu : Device::kCuda;
+      },
+      "Default: the GPU if there is one");
+  add_choice(
+      command, "--dtype", {"auto", "bfloat16", "float32"},
+      [&](const std::string& name) {
+        engine.dtype = name == "float32" ? DType::kF32 : DType::kBF16;
+      },
+      "Of activations; float32 runs on the CPU");
+  add_number(command, "--threads", engine.threads, 1, 1024, "CPU threads. Default: one a core");
+  command
+      .add_option("--max-model-len", engine.max_model_len,
+                  "Tokens of prompt and reply. Default (auto): the model's, cut to what fits")
+      ->transform(between(0, kMostTokens))
+      ->transform([](const std::string& text) { return text == "auto" ? std::string("0") : text; });
+  add_number(command, "--max-num-batched-tokens", engine.max_num_batched_tokens, 1, kMostRows,
+             "Rows of a step. Default: 512 on the CPU, 8192 on a GPU");
+  add_number(command, "--max-num-seqs", engine.max_num_seqs, 1, kMostSequences,
+             "Sequences that run at once");
+  command.add_option_function<double>(
+      "--gpu-memory-utilization",
+      [&](double share) {
+        if (!(share > 0 && share <= 1)) {
+          throw CLI::ValidationError("--gpu-memory-utilization", "must be above 0 and at most 1");
+        }
+        engine.gpu_memory_utilization = share;
+      },
+      "Share of the GPU's free memory to use at most. Default: 0.9");
+}
+
+void add_sampling_options(CLI::App& command, GenerationConfig& sampling) {
+  command.option_defaults()->group("Sampling (the model's own values by default)");
+  command.add_option("--temperature", sampling.temperature, "0 is greedy");
+  add_number(command, "--top-k", sampling.top_k, -1, INT32_MAX, "0 keeps all tokens");
+  command.add_option("--top-p", sampling.top_p, "1 keeps all tokens");
+  command.add_option("--min-p", sampling.min_p, "0 keeps all tokens");
+  command.add_option("--repetition-penalty", sampling.repetition_penalty, "1 is none");
+  command.add_option("--presence-penalty", sampling.presence_penalty, "0 is none");
+  command.add_option("--frequency-penalty", sampling.frequency_penalty, "0 is none");
+}
+
+void add_reply_options(CLI::App& command, ReplyOptions& reply, std::optional<std::string>& system) {
+  command.add_option_function<std::string>(
+      "--system", [&](const std::string& text) { system = text; }, "The system message");
+  command.add_flag("--thinking,!--no-thinking", reply.thinking,
+                   "Whether the model reasons first. Default: as its template has it");
+  add_number(command, "--max-tokens", reply.generation.max_new_tokens, 1, INT32_MAX,
+             "Of a reply, reasoning included");
+  command
+      .add_option_function<std::string>(
+          "--stop", [&](const std::string& text) { reply.stops.push_back(text); },
+          "Ends the answer before this text; may be repeated")
+      ->trigger_on_parse();
+  add_sampling_options(command, reply.generation);
+  add_number(command, "--seed", reply.seed, 0, INT64_MAX, "Makes a sampled reply repeatable");
+}
+
+void describe(CLI::App& command, ChatArguments& arguments) {
+  add_reply_options(command, arguments.reply, arguments.system);
+}
+
+void describe(CLI::App& command, GenerateArguments& arguments) {
+  command.add_option_function<std::string>(
+      "--prompt", [&](const std::string& text) { arguments.prompt = text; },
+      "Default: standard input");
+  CLI::Option* raw =
+      command.add_flag("--raw", arguments.raw, "Continue the text, without the chat template");
+  add_reply_options(command, arguments.reply, arguments.system);
+  raw->excludes("--system")->excludes("--thinking");
+}
+
+void describe(CLI::App& command, ScoreArguments& arguments) {
+  CLI::Option* file =
+      command.add_option("--file", arguments.file, "UTF-8 text; - is standard input");
+  add_list(command, "--token-ids", arguments.token_ids, 0, INT32_MAX, "Tokens in place of a text")
+      ->excludes(file);
+  command.add_flag("--json", arguments.json, "Print JSON, with each token's log-probability");
+}
+
+void describe(CLI::App& command, InspectArguments& arguments) {
+  add_number(command, "--tokens", arguments.tokens, 0, kMostRows,
+             "Rows of one sequence in the step; 1, the default, is a decode step");
+  add_number(command, "--decode-rows", arguments.decode_rows, 0, kMostSequences,
+             "More sequences, each decoding one row");
+  add_number(command, "--context", arguments.context, 0, kMostTokens,
+             "Tokens that each sequence has cached");
+  command.add_option("--memory", arguments.memory_gib, "GiB to fit into, in place of what is free");
+  command.add_flag("--json", arguments.json, "Print JSON, with every layer");
+}
+
+void describe(CLI::App& command, BenchArguments& arguments) {
+  add_list(command, "--input-len", arguments.input_lengths, 1, kMostTokens,
+           "Tokens of each prompt. Default: 512");
+  add_number(command, "--output-len", arguments.output_length, 1, kMostTokens,
+             "Tokens of each reply. Default: 64");
+  add_list(command, "--concurrency", arguments.concurrencies, 1, kMostSequences,
+           "Requests sent at once. Default: 1");
+  add_number(command, "--repeats", arguments.repeats, 1, 1000, "Timed runs a case. Default: 3");
+  command.add_flag("--profile", arguments.profile, "Also time each kernel");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  add_sampling_options(command, arguments.sampling);
+  add_number(command, "--seed", arguments.seed, 0, INT64_MAX, "Of prompts and draws");
+}
+
+template <class Arguments>
+const CLI::App& add_command(CLI::App& app, const char* name, const char* summary,
+                            Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  describe(command, arguments);
+  add_model_options(command, arguments.model, arguments.engine);
+  return command;
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Strait runs Qwen's hybrid models, and their relatives, on a CPU or a GPU.",
+               "strait");
+  app.set_version_flag("--version", "strait " STRAIT_VERSION);
+  app.require_subcommand(0, 1);
+
+  ChatArguments chat;
+  GenerateArguments generate;
+  ScoreArguments score;
+  InspectArguments inspect;
+  BenchArguments bench;
+  const auto& is_chat = add_command(app, "chat", "Talk with a model", chat);
+  const auto& is_generate = add_command(app, "generate", "Answer one prompt", generate);
+  const auto& is_score = add_command(app, "score", "Measure the perplexity of a text", score);
+  const auto& is_inspect =
+      add_command(app, "inspect", "Show what fits, and the bytes that a step moves", inspect);
+  const auto& is_bench = add_command(app, "bench", "Measure prefill and decode rates", bench);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    const std::vector<CLI::App*> commands = app.get_subcommands();
+    print_error(fmt::format("{}; see `strait {}--help`", error.what(),
+                            commands.empty() ? "" : commands.front()->get_name() + " "));
+    return kUsageError;
+  }
+  if (is_chat) return run_chat(chat);
+  if (is_generate) return run_generate(generate);
+  if (is_score) return run_score(score);
+  if (is_inspect) return run_inspect(inspect);
+  if (is_bench) return run_bench(bench);
+  print_error("no command was given; try `strait chat`, or see `strait --help`");
+  return kUsageError;
+}
+
+}  // namespace
+}  // namespace strait
+
+int main(int argc, char** argv) {
+  // A download has to survive a closed socket, so a closed pipe arrives as an error too.
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return strait::run(argc, argv);
+  } catch (const strait::ClosedPipe&) {
+    return 128 + SIGPIPE;
+  } catch (const std::bad_alloc&) {
+    strait::print_error("out of memory; free some, or use a smaller model or input");
+  } catch (const std::exception& error) {
+    strait::print_error(error.what());
+  }
+  return 1;
+}

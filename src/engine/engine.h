@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backend/backend.h"
+#include "engine/request.h"
+#include "engine/scheduler.h"
+
+namespace strait {
+
+// A loaded model that turns requests into tokens. One thread drives it.
+class Engine {
+ public:
+  // Loads the weights, or makes dummy ones if `tensors` is null. A GPU gets its next step before
+  // the last one's result is read. The CPU does not: the host is the device there, so working ahead
+  // would hide nothing, hold a token back and run one step past the end of each reply.
+  Engine(Schedule schedule, const TensorSource* tensors);
+  Engine(Schedule schedule, const TensorSource* tensors, int steps_in_flight);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  RequestId add(Request request) { return scheduler_.add(std::move(request)); }
+  void cancel(RequestId id) { scheduler_.cancel(id); }
+  bool idle() const { return scheduler_.idle(); }
+
+  // Finishes one step. Its events, of which there may be none, are valid until the next call.
+  std::span<const TokenEvent> step();
+
+  const Schedule& schedule() const { return schedule_; }
+  const Scheduler& scheduler() const { return scheduler_; }
+  // For benchmarks, while the engine is idle and holds no conversation.
+  Backend& backend() { return *backend_; }
+
+ private:
+  Schedule schedule_;
+  std::unique_ptr<Backend> backend_;
+  Scheduler scheduler_;
+  int steps_in_flight_;
+};
+
+}  // namespace strait

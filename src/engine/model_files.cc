@@ -1,0 +1,72 @@
+#include "engine/model_files.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/error.h"
+#include "checkpoint/hub/hub.h"
+#include "checkpoint/safetensors.h"
+
+namespace strait {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Empty if the name is one for the hub.
+std::optional<fs::path> local_path(const std::string& name) {
+  const fs::path path = name;
+  if (path.extension() == ".gguf") {
+    fail("{} is a GGUF file, which Strait cannot read; use the model's safetensors release", name);
+  }
+  if (path.extension() == ".safetensors") {
+    fail("{} is only a part of a model; name the folder that holds it and config.json", name);
+  }
+  std::error_code ignored;
+  if (fs::exists(path, ignored)) return path;
+  if (path.extension() == ".json" || !is_hub_name(name)) {
+    fail(
+        "there is no file or folder '{}'; give a model's folder, or its name on the hub as "
+        "ORG/NAME",
+        name);
+  }
+  return std::nullopt;
+}
+
+bool has_safetensors(const fs::path& path) {
+  return fs::is_directory(path) &&
+         std::ranges::any_of(fs::directory_iterator(path), [](const fs::directory_entry& entry) {
+           return entry.path().extension() == ".safetensors";
+         });
+}
+
+fs::path fetch(const ModelName& model, HubFiles files) {
+  return fetch_snapshot({model.name, model.revision, files});
+}
+
+}  // namespace
+
+ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
+  if (model.dummy_weights) return open_model_description(model);
+  std::optional<fs::path> path = local_path(model.name);
+  if (!path) {
+    prepare_schedule(read_config(fetch(model, HubFiles::kConfig)), nullptr, options);
+    path = fetch(model, HubFiles::kText);
+  }
+  ModelConfig config = read_config(*path);
+  if (!fs::is_directory(*path)) {
+    fail("{} is a config without weights; name the model's folder, or add --load-format dummy",
+         model.name);
+  }
+  return {*path, std::move(config), open_safetensors(*path)};
+}
+
+ModelFiles open_model_description(const ModelName& model) {
+  const std::optional<fs::path> local = local_path(model.name);
+  const fs::path path = local ? *local : fetch(model, HubFiles::kConfig);
+  ModelFiles files{path, read_config(path)};
+  if (local && !model.dummy_weights && has_safetensors(path))
+    files.tensors = open_safetensors(path);
+  return files;
+}
+
+}  // namespace strait

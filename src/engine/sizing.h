@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "base/tensor_source.h"
+#include "checkpoint/config.h"
+#include "plan/schedule.h"
+
+namespace strait {
+
+// What a user asks of the engine. A size of 0 leaves the choice to it.
+struct EngineOptions {
+  std::optional<Device> device;
+  DType dtype = DType::kBF16;
+  int threads = 0;
+  int max_model_len = 0;
+  int max_num_batched_tokens = 0;
+  int max_num_seqs = 1;
+  double gpu_memory_utilization = 0.9;  // of what is free
+
+  int max_drafts = 0;
+  bool scores = false;         // requests will score their prompts, so every row has logits
+  bool conversations = false;  // one more slot, for a snapshot
+  Keep keep = Keep::kNothing;
+};
+
+// The one asked for, else the GPU if there is one and it runs the dtype.
+Device choose_device(const EngineOptions& options);
+
+// How much of a device's free memory a schedule may take.
+int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& options);
+
+// The largest schedule within `budget` bytes. Pages shrink first, then what the options leave open:
+// the context, and the rows of a step. Fails, with the numbers, if that is not enough.
+Schedule fit_schedule(const Plan& plan, int model_context, Device device,
+                      const EngineOptions& options, int64_t budget = INT64_MAX);
+
+// Chooses the device and fits the model into its free memory, loading nothing.
+Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,
+                          const EngineOptions& options);
+
+// Whether the model has a state that cannot be wound back.
+bool is_recurrent(const Plan& plan);
+
+// Such as "1.41 GiB".
+std::string format_bytes(int64_t bytes);
+
+}  // namespace strait

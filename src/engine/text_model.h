@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/generation_config.h"
+#include "engine/reply.h"
+#include "engine/request.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace strait {
+
+// What a user asks of one reply. The model's defaults fill in the rest.
+struct ReplyOptions {
+  GenerationConfig generation;
+  std::optional<uint64_t> seed;
+  std::vector<std::string> stops;
+  std::optional<bool> thinking;
+};
+
+// A request for the engine, and what reads its events.
+struct TextRequest {
+  Request request;
+  Reply reply;
+};
+
+// The text side of a model: its tokenizer, chat template and defaults.
+class TextModel {
+ public:
+  explicit TextModel(const std::filesystem::path& folder);
+
+  // Continues the text as it stands.
+  TextRequest continue_text(std::string_view text, const ReplyOptions& options) const;
+  // Answers the last message.
+  TextRequest answer(std::span<const ChatMessage> messages, const ReplyOptions& options);
+  // The same, leaving the cache ready for the next turn.
+  TextRequest take_turn(std::span<const ChatMessage> messages, const ReplyOptions& options);
+
+  // Loaded on first use, since a base model has none.
+  const ChatTemplate& chat_template();
+
+ private:
+  Request make_request(std::vector<int32_t> prompt, const ReplyOptions& options) const;
+  void add_end_token(std::string_view text);
+
+  std::filesystem::path folder_;
+  Tokenizer tokenizer_;
+  GenerationConfig defaults_;
+  std::optional<ChatTemplate> template_;
+};
+
+Tokenizer load_tokenizer(const std::filesystem::path& folder);
+
+}  // namespace strait
