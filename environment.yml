@@ -2,17 +2,19 @@
 name: strait
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - gxx=14.3
-  - cmake=4.*
+  - cmake=4
   - ninja=1.13
-  - pkg-config
+  - pkg-config=0.29
   - libhwy=1.4
   - nlohmann_json=3.12
   - fmt=12.2
   - cli11=2.7
   - cpp-httplib=0.43
-  - openssl=3.*
+  - openssl=3
+  - zstd=1.5  # cpp-httplib links it
   - pcre2=10.47
   - libutf8proc=2.11
   - indicators=2.3

@@ -1,0 +1,19 @@
+# The references that the tests compare with, and the linters.
+name: strait-test
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13
+  - transformers=5.17
+  - tokenizers=0.23
+  - safetensors=0.8
+  - huggingface_hub=1.32
+  - numpy=2.5
+  - jinja2=3.1
+  - pytest=9.1
+  - ruff=0.16
+  - mypy=1.20
+  - clang-tools=22.1
+  - clang-22=22.1  # the built-in headers that clang-tidy needs
