@@ -1,0 +1,4 @@
+add_library(strait_reference STATIC maths.cc ops.cc reference.cc sampler.cc)
+target_link_libraries(strait_reference PUBLIC strait_plan PRIVATE Threads::Threads)
+# The plain loops of maths.cc need the vectoriser to be quick enough for real widths.
+target_compile_options(strait_reference PRIVATE -O3)

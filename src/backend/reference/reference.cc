@@ -1,0 +1,113 @@
+#include "backend/reference/reference.h"
+
+#include <algorithm>
+
+#include "backend/reference/maths.h"
+
+namespace strait::reference {
+
+Reference::Reference(const Plan& plan, const TensorSource* source)
+    : plan_(plan), source_(source), values_(plan.values.size()) {}
+
+void Reference::forward(const Step& step, const Observer& observer) {
+  step_ = step;
+  rows_.clear();
+  output_rows_.clear();
+  for (int index = 0; index < std::ssize(step_.sequences); ++index) {
+    Sequence& sequence = step_.sequences[index];
+    const SlotProgress& progress = progress_[sequence.slot];
+    if (sequence.position == kSlotLength) sequence.position = progress.length;
+    for (int i = 0; i < sequence.rows; ++i) {
+      int32_t& token = step_.tokens[sequence.first_row + i];
+      if (token == kLastSampled) token = progress.last_token;
+      rows_.push_back({index, sequence.position + i, token});
+      if (i >= sequence.rows - sequence.outputs) output_rows_.push_back(sequence.first_row + i);
+    }
+  }
+
+  for (const Op& op : plan_.ops) {
+    std::visit([this](const auto& typed) { run(typed); }, op);
+    for (const ValueId id : operands_of(op).writes) {
+      if (plan_.values[id].persistent()) continue;
+      if (plan_.values[id].dtype == DType::kBF16) {
+        for (float& element : values_[id].data) element = bf16_to_float(float_to_bf16(element));
+      }
+      observer(id, values_[id]);
+    }
+  }
+}
+
+std::vector<int32_t> Reference::commit(std::span<const int32_t> tokens) {
+  std::vector<int32_t> accepted;
+  for (const Sequence& sequence : step_.sequences) {
+    const int certain = sequence.rows - sequence.drafts;
+    const auto drawn_from = [&](int row) {
+      return tokens[sequence.first_output + row - (sequence.rows - sequence.outputs)];
+    };
+    int rows = certain;
+    while (rows < sequence.rows &&
+           step_.tokens[sequence.first_row + rows] == drawn_from(rows - 1)) {
+      ++rows;
+    }
+    accepted.push_back(rows - certain);
+    progress_[sequence.slot].length = sequence.position + rows;
+    if (sequence.outputs > 0) progress_[sequence.slot].last_token = drawn_from(rows - 1);
+    if (sequence.save_after > 0) {
+      progress_[sequence.save_slot].length = sequence.position + sequence.save_after;
+    }
+  }
+  return accepted;
+}
+
+std::vector<int32_t> Reference::history(const Row& row) const {
+  std::vector<int32_t> tokens(row.position + 1);
+  for (int p = 0; p <= row.position; ++p) tokens[p] = tokens_.at(place(row.sequence, p));
+  return tokens;
+}
+
+Table& Reference::make(ValueId value) {
+  const Value& described = plan_.values[value];
+  const bool outputs = described.extent == Extent::kOutputs;
+  return values_[value] =
+             Table(outputs ? std::ssize(output_rows_) : std::ssize(rows_), described.width);
+}
+
+Table Reference::read(WeightId id, int64_t first, int64_t count) const {
+  const Weight& weight = plan_.weights[id];
+  Table table(count, weight.columns);
+  constexpr int64_t kWorkOfAnElement = 16;
+  parallel_for(count, kWorkOfAnElement * std::ssize(table.data), [&](int64_t row) {
+    std::vector<std::byte> stored(weight.row_bytes());
+    read_rows(weight, source_, first + row, 1, stored.data());
+    to_floats(weight.dtype, stored.data(), table[row]);
+  });
+  return table;
+}
+
+const Table& Reference::weight(WeightId id, int group) {
+  Table& table = weights_[{id, group}];
+  const int64_t rows = plan_.weights[id].rows;
+  if (table.data.empty()) table = read(id, group * rows, rows);
+  return table;
+}
+
+int64_t Reference::place(int sequence, int position) const {
+  const int64_t page = step_.pages[step_.sequences[sequence].first_page + position / kPageTokens];
+  return page * kPageTokens + position % kPageTokens;
+}
+
+void Reference::scan(ValueId state, int64_t size, const std::function<void(int, State&)>& advance) {
+  for (const Sequence& sequence : step_.sequences) {
+    std::map<int, State>& kept = states_[{state, sequence.slot}];
+    State current = sequence.position == 0 ? State(size) : std::move(kept.at(sequence.position));
+    kept.clear();
+    for (int done = 1; done <= sequence.rows; ++done) {
+      advance(sequence.first_row + done - 1, current);
+      const int length = sequence.position + done;
+      if (done >= sequence.rows - sequence.drafts) kept[length] = current;
+      if (done == sequence.save_after) states_[{state, sequence.save_slot}] = {{length, current}};
+    }
+  }
+}
+
+}  // namespace strait::reference

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "backend/reference/table.h"
+#include "plan/plan.h"
+#include "plan/step.h"
+
+namespace strait::reference {
+
+// A row of the step, with its stand-ins resolved.
+struct Row {
+  int sequence;
+  int position;
+  int32_t token;
+};
+
+// Computes a plan one op at a time, as plan/ops.h words it, for tests to hold the back ends
+// against. A step is forward(), then a token for each output (see sampler.h), then commit().
+class Reference {
+ public:
+  // Sees each value as soon as it is made, and may change it for the ops that follow.
+  using Observer = std::function<void(ValueId, Table&)>;
+
+  // Makes dummy weights if `source` is null. The plan and the source must outlive it.
+  Reference(const Plan& plan, const TensorSource* source);
+
+  void forward(const Step& step, const Observer& observer);
+
+  // Takes the outputs' tokens, and gives each sequence's count of accepted drafts.
+  std::vector<int32_t> commit(std::span<const int32_t> tokens);
+
+  // Of the latest forward().
+  const Table& logits() const { return values_[logits_]; }
+  const Row& row(int64_t index) const { return rows_[index]; }
+  const Row& output(int64_t index) const { return rows_[output_rows_[index]]; }
+  std::vector<int32_t> history(const Row& row) const;
+
+ private:
+  using State = std::vector<float>;
+  struct KeyValue {
+    std::vector<float> key;
+    std::vector<float> value;
+  };
+
+  void run(const op::Embed& op);
+  void run(const op::Norm& op);
+  void run(const op::Project& op);
+  void run(const op::SwiGlu& op);
+  void run(const op::Add& op);
+  void run(const op::Rotate& op);
+  void run(const op::StoreKv& op);
+  void run(const op::Attend& op);
+  void run(const op::SigmoidGate& op);
+  void run(const op::Convolve& op);
+  void run(const op::DecayGates& op);
+  void run(const op::DeltaRule& op);
+  void run(const op::GatedNorm& op);
+  void run(const op::Route& op);
+  void run(const op::ExpertsUp& op);
+  void run(const op::ExpertsDown& op);
+  void run(const op::Combine& op);
+  void run(const op::SelectOutputs& op);
+  void run(const op::Sample& op);
+
+  // Zeros, with as many rows as the value has in this step.
+  Table& make(ValueId value);
+  void pair_up(ValueId a, ValueId b, ValueId out, float (*combine)(float, float));
+  Table read(WeightId id, int64_t first, int64_t count) const;
+  const Table& weight(WeightId id, int group = 0);
+  void normalise(std::span<float> x, const op::NormWeight& norm);
+
+  // For each choice of each row, the chosen expert's matrix times `input(row, choice)`.
+  Table multiply_experts(WeightId matrix, const Table& experts,
+                         const std::function<Floats(int64_t, int64_t)>& input);
+
+  // Where a sequence's position lies among the tokens of all pages.
+  int64_t place(int sequence, int position) const;
+
+  // Takes each sequence's state through its rows, keeping it wherever a step may go on from.
+  void scan(ValueId state, int64_t size, const std::function<void(int, State&)>& advance);
+
+  const Plan& plan_;
+  const TensorSource* source_;
+  std::map<std::pair<WeightId, int>, Table> weights_;  // by group, read on first use
+
+  Step step_;
+  std::vector<Row> rows_;
+  std::vector<int> output_rows_;
+  std::vector<Table> values_;
+  ValueId logits_ = kNoValue;
+
+  std::map<int64_t, int32_t> tokens_;                               // by place
+  std::map<ValueId, std::vector<KeyValue>> caches_;                 // by place
+  std::map<std::pair<ValueId, int>, std::map<int, State>> states_;  // by slot, then by length
+  std::map<int, SlotProgress> progress_;
+};
+
+}  // namespace strait::reference

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/reference/table.h"
+#include "plan/sampling.h"
+
+namespace strait::reference {
+
+// What each token scores under `sampling`, or minus infinity if it is dropped. The first of the
+// highest is drawn. `history` ends with the token whose row gave the logits. A positive `slack`
+// loosens every filter by so much and a negative one tightens it, which shows the near-ties.
+std::vector<double> token_scores(Floats logits, const Sampling& sampling,
+                                 std::span<const int32_t> history, double slack = 0);
+
+int32_t first_highest(const std::vector<double>& scores);
+
+double log_probability(Floats logits, int32_t token);
+
+}  // namespace strait::reference

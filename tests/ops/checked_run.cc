@@ -1,0 +1,266 @@
+#include "ops/checked_run.h"
+
+#include <fmt/ranges.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "backend/reference/sampler.h"
+#include "ops/compare.h"
+
+namespace strait {
+namespace {
+
+using reference::Table;
+
+constexpr int kLinesOfATest = 8;
+constexpr int kLinesOfAKind = 2;
+
+// Three threads share no work out evenly, which is what finds mistakes.
+constexpr int kThreads = 3;
+
+// Scores, and probabilities at a filter's edge, that f32 arithmetic cannot tell apart.
+constexpr double kNearTie = tolerance(DType::kF32, false);
+
+bool all_finite(reference::Floats row) {
+  return std::ranges::all_of(row, [](float element) { return std::isfinite(element); });
+}
+
+// Whatever stays on the chip is rounded unseen, and passes its error on.
+double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
+  const DType dtype = plan.values[id].dtype;
+  const bool alone = launch.ops.size() == 1 || dtype == DType::kI32;
+  return tolerance(alone ? dtype : plan.dtype,
+                   launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
+}
+
+bool is_near_tie(int32_t token, reference::Floats logits, const Sampling& sampling,
+                 const std::vector<int32_t>& history) {
+  const double score = reference::token_scores(logits, sampling, history, kNearTie)[token];
+  const double best =
+      std::ranges::max(reference::token_scores(logits, sampling, history, -kNearTie));
+  // A greedy choice has no rounding to blame without penalties, nor between equal scores.
+  if (sampling.temperature == 0 && (!sampling.has_penalties() || score == best)) return false;
+  return score >= best - kNearTie;
+}
+
+}  // namespace
+
+CheckedRun::CheckedRun(Plan plan, Device device, const Limits& limits)
+    : plan_(std::move(plan)),
+      schedule_(make_schedule(plan_, {device, limits, kThreads, Keep::kEverything})),
+      backend_(make_backend(schedule_, nullptr)),
+      reference_(plan_, nullptr),
+      script_(limits, plan_.vocabulary) {
+  backend_->poison(/*cache_too=*/true);
+}
+
+CheckedRun::~CheckedRun() {
+  if (!mismatches_.empty()) ADD_FAILURE() << fmt::format("mismatches: {}", mismatches_);
+}
+
+StepResult CheckedRun::step(const std::vector<Turn>& turns) {
+  Record& record = records_.emplace_back(script_.write(turns));
+  check_step(record.step, schedule_.options.limits, plan_.vocabulary);
+  try {
+    backend_->poison(/*cache_too=*/false);
+    backend_->submit(record.step);
+    record.result = backend_->collect();
+  } catch (const std::exception&) {
+    report("exception", name_step(records_.size() - 1) + " threw");
+    throw;
+  }
+  reference_.forward(record.step, [this](ValueId id, Table& want) { check_value(id, want); });
+  check_result();
+  return record.result;
+}
+
+void CheckedRun::check_value(ValueId id, Table& want) {
+  const StepShape shape = shape_of(records_.back().step);
+  Table got;
+  for (const Launch& launch : schedule_.program_for(shape.rows()).launches) {
+    if (want.rows == 0 || std::ranges::count(launch.stores, id) == 0) continue;
+    if (got.data.empty()) {
+      got = want;
+      got.data = read_value(*backend_, schedule_, shape, id);
+    }
+    check_rows(launch, id, got, want);
+  }
+}
+
+void CheckedRun::check_rows(const Launch& launch, ValueId id, const Table& got, Table& want) {
+  const Value& value = plan_.values[id];
+  const int short_rows = shape_of(records_.back().step).short_rows;
+  const int64_t first = launch.rows == RowSet::kLong ? short_rows : 0;
+  const int64_t end = launch.rows == RowSet::kShort ? short_rows : want.rows;
+  const auto name = [&](int64_t row) {
+    return name_row(value.extent == Extent::kOutputs ? reference_.output(row)
+                                                     : reference_.row(row));
+  };
+  Comparison comparison{got, want, {}, tolerance_of(plan_, launch, id), least_scale(id, want),
+                        name};
+  for (int64_t row = first; row < end; ++row) {
+    // A NaN that was reported once is no fault of the launches that it reaches.
+    if (mismatches_.empty() || all_finite(want[row])) comparison.rows.push_back(row);
+  }
+  if (const auto mismatch = describe_mismatch(comparison)) {
+    const std::string kind = fmt::format("{} {}", launch.kernel, value.name);
+    report(kind, fmt::format("{} {}: {}", name_step(records_.size() - 1), kind, *mismatch));
+  }
+
+  const auto* route = launch.find<op::Route>();
+  const auto can_adopt = [&](float element) {
+    return value.role != Role::kIndex ||
+           (element >= 0 && element < static_cast<float>(plan_.values[route->logits].width));
+  };
+  for (int64_t row = first; row < end; ++row) {
+    if (std::ranges::all_of(got[row], can_adopt)) std::ranges::copy(got[row], want[row].begin());
+  }
+}
+
+// A row of a few numbers can be near zero by chance, so its errors count against the usual size.
+double CheckedRun::least_scale(ValueId id, const Table& want) {
+  constexpr int kFewColumns = 8;
+  if (want.width > kFewColumns) return 0;
+  auto& [squares, count] = squares_and_counts_[id];
+  for (const double element : want.data) squares += std::isfinite(element) ? element * element : 0;
+  count += std::ssize(want.data);
+  return std::sqrt(squares / static_cast<double>(count));
+}
+
+void CheckedRun::check_result() {
+  const auto& [step, result] = records_.back();
+  if (result.tokens.size() != step.targets.size() ||
+      result.logprobs.size() != step.targets.size()) {
+    throw std::logic_error("the result does not have one token and one logprob for each output");
+  }
+  for (int output = 0; output < std::ssize(step.targets); ++output) check_output(output);
+
+  std::vector<int32_t> tokens = result.tokens;
+  for (int32_t& token : tokens) token = std::clamp(token, 0, plan_.vocabulary - 1);
+  const std::vector<int32_t> accepted = reference_.commit(tokens);
+  script_.accept(step, accepted);
+  if (result.accepted != accepted) {
+    report("accepted", fmt::format("{} accepted {}, want {}", name_step(records_.size() - 1),
+                                   result.accepted, accepted));
+  }
+}
+
+void CheckedRun::check_output(int output) {
+  const auto& [step, result] = records_.back();
+  const reference::Floats logits = reference_.logits()[output];
+  if (!all_finite(logits)) return;  // reported where the NaN arose
+  const reference::Row& row = reference_.output(output);
+  const Sampling& sampling = step.sequences[row.sequence].sampling;
+  const auto complain = [&](const std::string& kind, const std::string& what) {
+    report(kind,
+           fmt::format("{} {} of output {} {}: {}; T {} k {} p {} min_p {} penalties {}/{}/{} "
+                       "limit {} target {}",
+                       name_step(records_.size() - 1), kind, output, name_row(row), what,
+                       sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p,
+                       sampling.repetition_penalty, sampling.presence_penalty,
+                       sampling.frequency_penalty, std::min(sampling.token_limit, plan_.vocabulary),
+                       step.targets[output]));
+  };
+
+  const int32_t token = result.tokens[output];
+  if (token < 0 || token >= plan_.vocabulary) {
+    return complain("token", fmt::format("{} is not in the vocabulary", token));
+  }
+  if (step.targets[output] != kNoTarget) {
+    if (token != step.targets[output]) complain("token", fmt::format("got {}", token));
+  } else {
+    const std::vector<int32_t> history = reference_.history(row);
+    const std::vector<double> scores = reference::token_scores(logits, sampling, history);
+    const int32_t want = reference::first_highest(scores);
+    const auto describe = [&](int32_t id) {
+      return fmt::format("{} (logit {:.6g}, rank {}, score {:.6g}, seen {} times)", id, logits[id],
+                         std::ranges::count_if(logits, [&](float x) { return x > logits[id]; }),
+                         scores[id], std::ranges::count(history, id));
+    };
+    if (token != want && !is_near_tie(token, logits, sampling, history)) {
+      complain("token", fmt::format("got {}, want {}", describe(token), describe(want)));
+    }
+  }
+  const double logprob = reference::log_probability(logits, token);
+  if (!(std::abs(result.logprobs[output] - logprob) <= kNearTie * std::max(1.0, -logprob))) {
+    complain("logprob", fmt::format("got {}, want {}", result.logprobs[output], logprob));
+  }
+}
+
+void CheckedRun::expect_same_when_replayed() {
+  if (!mismatches_.empty()) return;  // it would only repeat them
+  backend_.reset();
+  ScheduleOptions options = schedule_.options;
+  options.keep = Keep::kNothing;
+  const Schedule schedule = make_schedule(plan_, options);
+  const std::unique_ptr<Backend> backend = make_backend(schedule, nullptr);
+
+  for (size_t i = 0; i < records_.size(); ++i) {
+    backend->poison(/*cache_too=*/i == 0);
+    backend->submit(records_[i].step);
+    expect_same(i, backend->collect(), "buffers reused");
+  }
+  backend->submit(records_.front().step);
+  for (size_t i = 0; i < records_.size(); ++i) {
+    if (i + 1 < records_.size()) backend->submit(records_[i + 1].step);
+    expect_same(i, backend->collect(), "two in flight");
+  }
+}
+
+void CheckedRun::expect_same(size_t index, const StepResult& again, const std::string& how) {
+  const StepResult& first = records_[index].result;
+  const auto compare = [&](const char* what, const auto& got, const auto& want) {
+    const auto [got_at, want_at] = std::ranges::mismatch(got, want);
+    if (got == want) return;
+    report(how, fmt::format("{} replayed with {}: {} differ from number {} of {} on: {:.60}, was "
+                            "{:.60}",
+                            name_step(index), how, what, got_at - got.begin(), want.size(),
+                            fmt::to_string(fmt::join(got_at, got.end(), " ")),
+                            fmt::to_string(fmt::join(want_at, want.end(), " "))));
+  };
+  compare("logprobs", again.logprobs, first.logprobs);
+  compare("tokens", again.tokens, first.tokens);
+  compare("accepted counts", again.accepted, first.accepted);
+}
+
+// "step 4 [2 short: 5 rows; long: 65@0 9@70; 3 outputs]"
+std::string CheckedRun::name_step(size_t index) const {
+  const Step& step = records_[index].step;
+  const StepShape shape = shape_of(step);
+  std::string parts;
+  if (shape.short_sequences > 0) {
+    parts = fmt::format("{} short: {} rows; ", shape.short_sequences, shape.short_rows);
+  }
+  if (shape.long_sequences > 0) {
+    parts += "long:";
+    for (const Sequence& sequence : std::span(step.sequences).subspan(shape.short_sequences)) {
+      parts += fmt::format(" {}@{}", sequence.rows, sequence.position);
+    }
+    parts += "; ";
+  }
+  return fmt::format("step {} [{}{} outputs]", index, parts, shape.outputs);
+}
+
+std::string CheckedRun::name_row(const reference::Row& row) const {
+  const Sequence& sequence = records_.back().step.sequences[row.sequence];
+  std::string name = fmt::format("(sequence {}, slot {}, {} rows, position {}", row.sequence,
+                                 sequence.slot, sequence.rows, row.position);
+  if (sequence.position == kSlotLength) name += " by kSlotLength";
+  if (sequence.drafts > 0) name += fmt::format(", {} drafts", sequence.drafts);
+  if (sequence.save_after > 0) name += fmt::format(", saves after {}", sequence.save_after);
+  return name + ")";
+}
+
+void CheckedRun::report(const std::string& kind, const std::string& line) {
+  // A kind that is new is worth a line more than a repeat is.
+  const int count = ++mismatches_[kind];
+  if (count > kLinesOfAKind || printed_ >= (count == 1 ? kLinesOfATest : kLinesOfATest / 2)) return;
+  ++printed_;
+  fmt::print("BAD {}\n", line);
+  std::fflush(stdout);  // the back end may be about to crash
+}
+
+}  // namespace strait

@@ -1,0 +1,179 @@
+// CheckedRun holds every token and logprob against the reference on the back end's own logits.
+// These tests give it the settings to do that with.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "ops/checked_run.h"
+#include "ops/test_models.h"
+
+namespace strait {
+namespace {
+
+constexpr Limits kLimits{.rows = 256,
+                         .sequences = 64,
+                         .outputs = 64,
+                         .drafts = 3,
+                         .context = 256,
+                         .pages = 80,
+                         .slots = 64};
+
+std::vector<Sampling> filters() {
+  return {{},
+          {.top_k = 5, .top_p = 0.5F, .min_p = 0.5F},  // greedy all the same
+          {.token_limit = 777},
+          {.temperature = 1},
+          {.temperature = 0.01F},
+          {.temperature = 3, .token_limit = 300},
+          {.temperature = 1, .token_limit = 1},
+          {.temperature = 1, .top_k = 1},
+          {.temperature = 5, .top_k = 2},
+          {.temperature = 5, .top_k = 20},
+          {.temperature = 9, .top_k = 700},
+          {.temperature = 2, .top_k = 1 << 20},
+          {.temperature = 2, .top_k = 50, .token_limit = 30},
+          {.temperature = 1, .top_p = 1e-6F},
+          {.temperature = 0.5F, .top_p = 0.3F},
+          {.temperature = 1, .top_p = 0.95F},
+          {.temperature = 4, .top_p = 0.2F},
+          {.temperature = 1, .min_p = 1},
+          {.temperature = 2, .min_p = 0.3F},
+          {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F},
+          {.temperature = 3, .top_k = 400, .top_p = 0.3F},
+          {.temperature = 2, .top_p = 0.4F, .min_p = 0.05F},
+          {.temperature = 2, .top_k = 40, .top_p = 0.6F, .min_p = 0.4F, .token_limit = 900}};
+}
+
+// All at once, then a few at a time, which a GPU gives to other kernels.
+void draw_with_each(CheckedRun& run, const std::vector<Sampling>& settings) {
+  for (const size_t batch : {settings.size(), size_t{5}}) {
+    std::vector<Turn> turns;
+    for (int slot = 0; slot < std::ssize(settings); ++slot) {
+      turns.push_back({.slot = slot, .sampling = settings[slot]});
+      turns.back().sampling.seed = random_bits(batch, slot);
+      if (turns.size() == batch || slot + 1 == std::ssize(settings)) {
+        run.step(std::exchange(turns, {}));
+      }
+    }
+  }
+}
+
+using Draws = DeviceTest;
+
+TEST_P(Draws, PassTheFilters) {
+  CheckedRun run(record(3), device(), kLimits);
+  draw_with_each(run, filters());
+  run.expect_same_when_replayed();
+}
+
+TEST_P(Draws, CountPenalties) {
+  // Among few tokens, which the sequences repeat, each penalty changes the draw.
+  constexpr int kFew = 24;
+  const std::vector<Sampling> settings = {
+      {.repetition_penalty = 3, .prompt_length = 10, .token_limit = kFew},
+      {.presence_penalty = 6, .prompt_length = 50, .token_limit = kFew},
+      {.frequency_penalty = 1.5F, .prompt_length = 7, .token_limit = kFew},
+      {.temperature = 0.8F,
+       .top_k = 4,
+       .top_p = 0.9F,
+       .repetition_penalty = 1.3F,
+       .presence_penalty = 1.5F,
+       .frequency_penalty = 0.7F,
+       .prompt_length = 30,
+       .token_limit = kFew},
+      // Rewards lift tokens from anywhere in the vocabulary.
+      {.repetition_penalty = 0.2F, .prompt_length = 60},
+      {.temperature = 1, .presence_penalty = -12, .prompt_length = 58}};
+  CheckedRun run(record(3), device(), kLimits);
+  for (int slot = 0; slot < std::ssize(settings); ++slot) {
+    Turn turn{.slot = slot, .rows = slot == 0 ? 12 : 62, .outputs = 2, .sampling = settings[slot]};
+    for (int i = 0; i < turn.rows && turn.sampling.token_limit == kFew; ++i) {
+      turn.tokens.push_back(run.script().pick(0, kFew - 1));
+    }
+    run.step({turn});
+  }
+  // An output counts the rows above it in its own step, drafts too, and none below.
+  for (const int drafts : {0, 0, 3, 0}) {
+    std::vector<Turn> turns;
+    turns.reserve(settings.size());
+    for (int slot = 0; slot < std::ssize(settings); ++slot) {
+      turns.push_back({.slot = slot,
+                       .rows = drafts + 1,
+                       .drafts = drafts,
+                       .follow = true,
+                       .tokens = {0, 5, 5, 9},
+                       .sampling = settings[slot]});
+      turns.back().tokens.resize(drafts + 1);
+    }
+    run.step(turns);
+  }
+  run.expect_same_when_replayed();
+}
+
+TEST_P(Draws, GiveWayToTargets) {
+  Plan plan = record(3);
+  const int32_t last = plan.vocabulary - 1;
+  CheckedRun run(std::move(plan), device(), kLimits);
+  const Sampling strict{.temperature = 0.5F, .top_k = 1, .presence_penalty = 2, .token_limit = 9};
+  run.step({{.rows = 4, .outputs = 4, .targets = {0, last, kNoTarget, 256}, .sampling = strict}});
+  run.step({{.rows = 12, .outputs = 10, .targets = {last, kNoTarget, 3, 255}}, {.slot = 1}});
+}
+
+using Ties = DeviceTest;
+
+TEST_P(Ties, StayWithTheThreshold) {
+  CheckedRun run(record(3), device(), kLimits);
+  draw_with_each(run, filters());
+  const reference::Floats logits = run.logits()[0];
+  EXPECT_EQ(std::ranges::min(logits), std::ranges::max(logits));
+}
+
+using Frequencies = DeviceTest;
+
+TEST_P(Frequencies, FollowTheDistribution) {
+  constexpr int kKept = 8;
+  constexpr int kSteps = 40;
+  constexpr float kTemperature = 0.9F;
+  CheckedRun run(record(3), device(), kLimits);
+  std::map<int32_t, int> counts;
+  uint64_t seed = 0;  // neighbouring seeds must give unrelated draws
+  for (int step = 0; step < kSteps; ++step) {
+    std::vector<Turn> turns(kLimits.sequences, {.restart = true, .tokens = {7}});
+    for (int slot = 0; slot < kLimits.sequences; ++slot) {
+      turns[slot].slot = slot;
+      turns[slot].sampling = {.seed = seed++, .temperature = kTemperature, .top_k = kKept};
+    }
+    for (const int32_t token : run.step(turns).tokens) ++counts[token];
+  }
+
+  const reference::Floats logits = run.logits()[0];
+  std::vector<int32_t> best(logits.size());
+  std::iota(best.begin(), best.end(), 0);
+  std::ranges::sort(best, std::greater(), [&](int32_t token) { return logits[token]; });
+  best.resize(kKept);
+  double total = 0;
+  for (const int32_t token : best) total += std::exp(logits[token] / kTemperature);
+  double chi_square = 0;
+  for (const int32_t token : best) {
+    const double expected =
+        kSteps * kLimits.sequences * double{std::exp(logits[token] / kTemperature)} / total;
+    chi_square += std::pow(counts[token] - expected, 2) / expected;
+  }
+  EXPECT_EQ(std::ssize(counts), kKept);
+  EXPECT_LT(chi_square, 24.3);  // chance passes it once in a thousand, at 7 degrees of freedom
+}
+
+auto on_samplers(int vocabulary, float spread, InstructionSets sets) {
+  return testing::ValuesIn(cases({test_models::sampler(vocabulary, spread)}, sets));
+}
+
+INSTANTIATE_TEST_SUITE_P(Odd, Draws, on_samplers(1003, 3, InstructionSets::kAll), case_name);
+INSTANTIATE_TEST_SUITE_P(Real, Draws, on_samplers(248320, 3, InstructionSets::kBest), case_name);
+INSTANTIATE_TEST_SUITE_P(, Ties, on_samplers(5003, 0, InstructionSets::kAll), case_name);
+INSTANTIATE_TEST_SUITE_P(, Frequencies, on_samplers(1003, 3, InstructionSets::kBest), case_name);
+
+}  // namespace
+}  // namespace strait

@@ -1,0 +1,51 @@
+// Every kernel at many shapes, through one step of each kind.
+
+#include "ops/checked_run.h"
+#include "ops/test_models.h"
+
+namespace strait {
+namespace {
+
+constexpr Limits kLimits{.rows = 160,
+                         .sequences = 10,
+                         .outputs = 24,
+                         .drafts = 2,
+                         .context = 192,
+                         .pages = 20,
+                         .slots = 10};
+
+using Shapes = DeviceTest;
+
+TEST_P(Shapes, MatchTheReference) {
+  CheckedRun run(record(kLimits.drafts), device(), kLimits);
+  run.step({{.slot = 2, .rows = 3}});
+  run.step({{.slot = 2}});
+  run.step({{.slot = 0, .rows = 67, .outputs = 10}, {.slot = 1, .rows = 9}});
+  run.step({{.slot = 0}});
+  run.step({{.slot = 1, .rows = 4}, {.slot = 0, .rows = 3, .drafts = 2}, {.slot = 2}});
+  run.step({{.slot = 0},
+            {.slot = 3, .rows = 2, .outputs = 0},
+            {.slot = 1, .rows = 18, .save_after = 5, .save_slot = 4}});
+  run.script().hand_over(1, 4);
+  std::vector<Turn> decodes(kLimits.sequences);
+  for (int slot = 0; slot < kLimits.sequences; ++slot) decodes[slot].slot = slot;
+  run.step(decodes);
+
+  // A GPU's kernels for many rows have large tiles, and its machine has cores for the reference.
+  if (device() == Device::kCuda) {
+    run.step({{.slot = 4, .rows = 141, .outputs = 17}, {.slot = 0, .rows = 19}});
+    run.step({{.slot = 4, .rows = 8, .outputs = 8}});
+  }
+  run.expect_same_when_replayed();
+}
+
+INSTANTIATE_TEST_SUITE_P(Small, Shapes,
+                         testing::ValuesIn(cases(test_models::small(), InstructionSets::kAll)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Real, Shapes,
+                         testing::ValuesIn(cases(test_models::real_widths(),
+                                                 InstructionSets::kBest)),
+                         case_name);
+
+}  // namespace
+}  // namespace strait

@@ -1,0 +1,171 @@
+#include "ops/test_models.h"
+
+#include <algorithm>
+
+#include "model/model.h"
+#include "support/fake_checkpoint.h"
+#include "support/real_models.h"
+
+namespace strait::test_models {
+namespace {
+
+TestModel from_config(std::string name, const ModelConfig& config) {
+  return {std::move(name), [config](DType dtype, int max_drafts) {
+            return record_model(config, nullptr, dtype, max_drafts);
+          }};
+}
+
+ModelConfig shrink(const ModelConfig& released, int hidden_size, int ffn_width) {
+  ModelConfig config = models::shallow(released);
+  config.vocabulary = 520;
+  config.hidden_size = hidden_size;
+  config.mlp.width = config.moe.width = ffn_width;
+  if (config.moe.shared_width > 0) config.moe.shared_width = ffn_width;
+  return config;
+}
+
+ModelConfig with_heads(ModelConfig config, int heads, int kv_heads, int key_heads,
+                       int value_heads) {
+  config.attention.heads = heads;
+  config.attention.kv_heads = kv_heads;
+  config.gdn.key_heads = key_heads;
+  config.gdn.value_heads = value_heads;
+  return config;
+}
+
+ModelConfig with_few_heads(const ModelConfig& config) { return with_heads(config, 2, 1, 1, 2); }
+
+ModelConfig with_experts(ModelConfig config, int experts, int chosen) {
+  config.moe.experts = experts;
+  config.moe.chosen = chosen;
+  return config;
+}
+
+ModelConfig one_layer(ModelConfig config) {
+  config.layers.resize(1);
+  return config;
+}
+
+ModelConfig tiny_config() {
+  ModelConfig config = with_heads(shrink(models::qwen3_6_35b_a3b(), 64, 32), 6, 2, 2, 6);
+  config.vocabulary = 256;
+  config.attention.head_size = 64;
+  config.rope = {.size = 16, .theta = 1e4};
+  config.gdn.key_size = 16;
+  config.gdn.value_size = 24;
+  config.moe.shared_width = 48;
+  return with_experts(config, 8, 3);
+}
+
+// One dense layer and one with experts.
+ModelConfig both_feed_forwards(ModelConfig config, int mlp_width) {
+  config.layers.front().feed_forward = FeedForward::kDense;
+  config.mlp.width = mlp_width;
+  return config;
+}
+
+TestModel biased() {
+  ModelConfig config = with_heads(shrink(models::smollm2_135m(), 72, 88), 5, 5, 0, 0);
+  config.attention.head_size = config.rope.size = 40;
+  config.attention.qkv_bias = config.attention.output_bias = config.mlp.bias = true;
+  config.rope.magnitude = 1.25;
+  config.layers.resize(2);
+  return from_config("biased", config);
+}
+
+// No shared expert, and weights that do not add up to one.
+TestModel plain_experts() {
+  ModelConfig config = with_experts(with_few_heads(shrink(models::qwen3_30b_a3b(), 96, 40)), 5, 2);
+  config.moe.renormalise = false;
+  return from_config("plain_experts", config);
+}
+
+TestModel stored_as(DType dtype) {
+  ModelConfig config = both_feed_forwards(tiny_config(), 96);
+  config.dtype = dtype;
+  return from_config(std::string(name_of(dtype)) + "_weights", config);
+}
+
+// Merged projections fall into several segments, even between a gate and its up projection.
+TestModel mixed_weights() {
+  return {"mixed_weights", [](DType dtype, int max_drafts) {
+            const ModelConfig config = both_feed_forwards(tiny_config(), 104);
+            FakeCheckpoint checkpoint(config);
+            for (const char* part : {"in_proj_b", "A_log", "linear_attn.norm", "mlp.gate.weight",
+                                     "q_norm", "embed_tokens", "post_attention"}) {
+              checkpoint.set_dtype(part, DType::kF32);
+            }
+            for (const char* part : {"mlp.up_proj", "k_proj", "conv1d", "experts.down_proj",
+                                     "k_norm", "lm_head", "input_layernorm"}) {
+              checkpoint.set_dtype(part, DType::kF16);
+            }
+            return record_model(config, &checkpoint, dtype, max_drafts);
+          }};
+}
+
+}  // namespace
+
+TestModel tiny() { return from_config("tiny", tiny_config()); }
+
+TestModel narrow() {
+  return from_config("narrow", with_few_heads(shrink(models::qwen3_5_0_8b(), 64, 128)));
+}
+
+TestModel odd() {
+  ModelConfig config = with_heads(shrink(models::qwen3_6_35b_a3b(), 67, 19), 3, 1, 3, 9);
+  config.vocabulary = 131;
+  config.attention.head_size = 37;
+  config.rope.size = 14;
+  config.gdn.key_size = 11;
+  config.gdn.value_size = 21;
+  config.gdn.conv_taps = 3;
+  config.moe.shared_width = 33;
+  TestModel model = from_config("odd", both_feed_forwards(with_experts(config, 7, 3), 45));
+  model.cpu_only = true;
+  return model;
+}
+
+std::vector<TestModel> small() {
+  return {tiny(),          narrow(),
+          odd(),           biased(),
+          plain_experts(), stored_as(DType::kF16),
+          mixed_weights(), stored_as(DType::kF32)};
+}
+
+std::vector<TestModel> real_widths() {
+  const ModelConfig dense = models::qwen3_6_27b();
+  const ModelConfig sparse = models::qwen3_6_35b_a3b();
+  const ModelConfig largest = models::qwen3_8_2_4t();
+  return {
+      from_config("smollm2", shrink(models::smollm2_135m(), 576, 1536)),
+      from_config("qwen3_0_6b", shrink(models::qwen3_0_6b(), 1024, 256)),
+      from_config("qwen3_5_0_8b", shrink(models::qwen3_5_0_8b(), 1024, 3584)),
+      from_config("27b_heads", shrink(dense, 128, 64)),
+      from_config("27b_hidden", with_few_heads(shrink(dense, 5120, 64))),
+      from_config("27b_ffn", one_layer(with_few_heads(shrink(dense, 128, 17408)))),
+      from_config("35b_heads_256_experts", shrink(sparse, 256, 32)),
+      from_config("35b_expert_width",
+                  one_layer(with_experts(with_few_heads(shrink(sparse, 2048, 512)), 10, 8))),
+      from_config("2_4t_heads_512_experts", shrink(largest, 64, 32)),
+      from_config("2_4t_hidden",
+                  one_layer(with_experts(with_few_heads(shrink(largest, 8192, 16)), 12, 10))),
+      from_config("2_4t_expert_width",
+                  one_layer(with_experts(with_few_heads(shrink(largest, 64, 2048)), 12, 10))),
+  };
+}
+
+TestModel sampler(int vocabulary, float spread) {
+  ModelConfig config = with_heads(shrink(models::smollm2_135m(), 16, 16), 1, 1, 0, 0);
+  config.vocabulary = vocabulary;
+  config.tied_head = false;
+  return {
+      "vocabulary" + std::to_string(vocabulary), [=](DType dtype, int max_drafts) {
+        Plan plan = record_model(config, nullptr, dtype, max_drafts);
+        DummyRange& head = std::ranges::find(plan.weights, "lm_head.weight", &Weight::name)->dummy;
+        // With no spread every weight rounds to one, so that all logits tie.
+        head = spread > 0 ? DummyRange{head.low * spread, head.high * spread} : DummyRange{1, 1};
+        return plan;
+      }};
+}
+
+}  // namespace strait::test_models

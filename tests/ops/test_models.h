@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/cases.h"
+
+// Models of one or two layers with dummy weights.
+namespace strait::test_models {
+
+// A mixture of experts with GDN heads of 16 by 24.
+TestModel tiny();
+
+// A dense hybrid with heads of the released sizes, but few of them.
+TestModel narrow();
+
+// No width is a multiple of anything.
+TestModel odd();
+
+// Those three, and the other blocks and weight dtypes.
+std::vector<TestModel> small();
+
+// Each has some of a released model's widths, and is shrunk where they are not its point.
+std::vector<TestModel> real_widths();
+
+// Little more than a head, whose logits have a standard deviation of about `spread`.
+TestModel sampler(int vocabulary, float spread);
+
+}  // namespace strait::test_models

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "plan/step.h"
+
+namespace strait {
+
+// What a slot's sequence does in a step.
+struct Turn {
+  int slot = 0;
+  int rows = 1;
+  int outputs = 1;  // with drafts, every row is one
+  int drafts = 0;
+  bool restart = false;  // from position 0, on other pages
+  bool follow = false;   // by way of kSlotLength and kLastSampled
+  int save_after = 0;
+  int save_slot = 0;
+  std::vector<int32_t> tokens;   // of the first rows; the others' are random
+  std::vector<int32_t> targets;  // of the first outputs
+  Sampling sampling;
+};
+
+// Writes valid steps, keeping each slot's length and its pages, which it hands out shuffled.
+class Script {
+ public:
+  Script(const Limits& limits, int vocabulary);
+
+  Step write(const std::vector<Turn>& turns);
+
+  // Must follow each step that has drafts.
+  void accept(const Step& step, const std::vector<int32_t>& accepted);
+
+  // Ends the sequence in `slot`, so that the one saved from it can go on in its pages.
+  void hand_over(int slot, int save_slot);
+
+  // Takes back accepted drafts.
+  void rewind(int slot, int tokens) { slots_[slot].length -= tokens; }
+
+  int length(int slot) const { return slots_[slot].length; }
+
+  // From `low` to `high`, both included.
+  int pick(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
+
+ private:
+  struct Slot {
+    int length = 0;
+    std::vector<int32_t> pages;
+  };
+
+  void release(int slot);
+  void append(Step& step, Turn turn);
+
+  int vocabulary_;
+  std::mt19937 random_;
+  std::vector<Slot> slots_;
+  std::vector<int32_t> free_pages_;
+};
+
+}  // namespace strait
