@@ -1,0 +1,8 @@
+add_subdirectory(cpu)
+
+add_library(strait_backend STATIC backend.cc)
+target_link_libraries(strait_backend PUBLIC strait_plan strait_cpu PRIVATE ${CMAKE_DL_LIBS})
+
+if(STRAIT_TESTS)
+  add_subdirectory(reference)
+endif()

@@ -10,9 +10,7 @@ namespace strait {
 
 enum class DType : uint8_t { kBF16, kF16, kF32, kI32 };
 
-constexpr int size_of(DType dtype) {
-  return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
-}
+constexpr int size_of(DType dtype) { return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4; }
 
 // "bf16", "f16", "f32" or "i32".
 std::string_view name_of(DType dtype);

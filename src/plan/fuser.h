@@ -8,7 +8,8 @@
 
 namespace strait {
 
-// Walks a plan's ops and groups them into launches. The devices' kernel choices are written with it.
+// Walks a plan's ops and groups them into launches. The devices' kernel choices are written with
+// it.
 class Fuser {
  public:
   explicit Fuser(Plan& plan) : plan_(plan) {}
@@ -36,10 +37,13 @@ class Fuser {
   }
 
   // Gives the last launch a buffer of its own.
-  void add_scratch(Value value) {
+  ValueId add_scratch(Value value) {
     value.role = Role::kScratch;
-    launches_.back().scratch.push_back(plan_.add(std::move(value)));
+    return share_scratch(plan_.add(std::move(value)));
   }
+
+  // Lets the last launch read an earlier one's buffer.
+  ValueId share_scratch(ValueId value) { return launches_.back().scratch.emplace_back(value); }
 
   const Plan& plan() const { return plan_; }
   std::vector<Launch> launches() && { return std::move(launches_); }

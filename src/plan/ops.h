@@ -16,6 +16,7 @@ struct Embed {
   WeightId table;
   ValueId history;
   ValueId out;
+  ValueId progress;  // a SlotProgress for each slot
 };
 
 // rms(x) * (offset + weight), with rms(x) = x / sqrt(mean(x^2) + epsilon).
@@ -204,6 +205,7 @@ struct SelectOutputs {
 struct Sample {
   ValueId logits;
   ValueId history;
+  ValueId progress;
 };
 
 }  // namespace strait::op

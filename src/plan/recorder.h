@@ -103,6 +103,7 @@ class Recorder {
   Plan plan_;
   std::string scope_;
   ValueId history_ = kNoValue;
+  ValueId progress_ = kNoValue;
 };
 
 }  // namespace strait

@@ -61,6 +61,12 @@ Schedule make_schedule(Plan plan, const ScheduleOptions& options);
 int64_t page_bytes(const Plan& plan);
 int64_t slot_bytes(const Plan& plan);
 
+// The rows that a value of this extent has room for, in a program of `max_rows`.
+int64_t capacity_of(Extent extent, const Limits& limits, int max_rows);
+
+// Whether a step of this shape has any rows for the launch.
+bool runs_in(const Launch& launch, const Plan& plan, const StepShape& shape);
+
 // The rows that a launch works on, where its values have this extent.
 int64_t rows_of(Extent extent, RowSet rows, const StepShape& shape);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -97,6 +98,13 @@ struct StepShape {
   int rows() const { return short_rows + long_rows; }
   int sequences() const { return short_sequences + long_sequences; }
 };
+
+// A GPU cuts each short row's context into at most this many splits, so that few rows fill it.
+inline constexpr int kSplitsOfAStep = 256;
+constexpr int context_splits(int short_rows) {
+  return std::clamp(kSplitsOfAStep / std::max(short_rows, 1), 2, 64);
+}
+
 StepShape shape_of(const Step& step);
 
 // Throws unless the step keeps the rules above and the limits.

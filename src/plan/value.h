@@ -21,8 +21,8 @@ enum class Role : uint8_t {
   kState,       // outlives the step, in slots
 };
 
-// What a value has one row for.
-enum class Extent : uint8_t { kRows, kOutputs, kChunks, kPages, kSlots, kOnce };
+// What a value has one row for. A split is one short row's share of its context.
+enum class Extent : uint8_t { kRows, kOutputs, kSplits, kPages, kSlots, kOnce };
 
 // The only grounds on which a value of a bf16 model may be f32.
 enum class WideReason : uint8_t {
@@ -32,6 +32,7 @@ enum class WideReason : uint8_t {
   kRouterWeights,
   kLogits,
   kSplitSums,
+  kThreadTile,
   kRotaryFrequencies,
   kStored,
 };

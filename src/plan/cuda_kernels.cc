@@ -1,0 +1,227 @@
+#include "plan/cuda_kernels.h"
+
+#include <algorithm>
+#include <string>
+
+#include "base/error.h"
+#include "plan/cuda_step.h"
+#include "plan/fuser.h"
+
+namespace strait {
+namespace {
+
+using namespace op;  // NOLINT(google-build-using-namespace): this file is about little else
+
+constexpr int64_t kGemmWorkspaceBytes = 32 << 20;
+
+void require(bool holds, std::string_view what) {
+  if (!holds) fail("CUDA has no kernel for {}; use --device cpu", what);
+}
+
+// Kernels move 16 bytes at a time.
+void require_vectors(int64_t elements, std::string_view what) {
+  require(elements % 8 == 0, fmt::format("{} of {}, which is no multiple of 8", what, elements));
+}
+
+void require_at_most(int64_t size, int limit, std::string_view what) {
+  require(size <= limit, fmt::format("{} of {}, above {}", what, size, limit));
+}
+
+void check_support(const Plan& plan) {
+  require(plan.dtype == DType::kBF16, fmt::format("{} activations", name_of(plan.dtype)));
+  require_at_most(plan.vocabulary, kCudaMaxVocabulary, "a vocabulary");
+  for (const Weight& weight : plan.weights) {
+    if (weight.is_matrix) require_vectors(weight.columns, weight.name + "'s input width");
+  }
+  for (const Op& op : plan.ops) {
+    if (const auto* norm = std::get_if<Norm>(&op)) {
+      require_at_most(plan.values[norm->x].width, kCudaMaxHidden, "a hidden size");
+    } else if (const auto* attend = std::get_if<Attend>(&op)) {
+      require_vectors(attend->head_size, "a head size");
+      require_at_most(attend->head_size, kCudaMaxHeadSize, "a head size");
+    } else if (const auto* delta = std::get_if<DeltaRule>(&op)) {
+      for (const int size : {delta->shape.key_size, delta->shape.value_size}) {
+        require_vectors(size, "a GDN head size");
+        require_at_most(size, kCudaMaxDeltaSize, "a GDN head size");
+      }
+    } else if (const auto* conv = std::get_if<Convolve>(&op)) {
+      require_at_most(conv->taps, kCudaMaxTaps, "a convolution width");
+    } else if (const auto* route = std::get_if<Route>(&op)) {
+      require_at_most(plan.values[route->logits].width, kCudaMaxExperts, "an expert count");
+      require_at_most(route->chosen, kCudaMaxChosen, "a count of chosen experts");
+    }
+  }
+}
+
+class Chooser {
+ public:
+  Chooser(Plan& plan, const Limits& limits, bool few_rows)
+      : fuser_(plan), plan_(plan), limits_(limits), few_rows_(few_rows) {}
+
+  std::vector<Launch> run() && {
+    while (!fuser_.done()) {
+      if (fuser_.sees<Embed>()) {
+        embed();
+      } else if (fuser_.sees<Convolve, DecayGates, DeltaRule, GatedNorm>()) {
+        gdn();
+      } else if (fuser_.sees<Rotate, Rotate, StoreKv, Attend>()) {
+        attention();
+      } else if (fuser_.sees<Sample>()) {
+        sample();
+      } else if (!(few_rows_ ? few_row_kernel() : many_row_kernel())) {
+        require(false, "an op of this model");
+      }
+    }
+    return std::move(fuser_).launches();
+  }
+
+ private:
+  void embed() {
+    fuser_.take("embed", 1);
+    // Every kernel reads it. Naming it in the first and the last keeps it alive between them.
+    step_ = fuser_.add_scratch({.name = "step",
+                                .dtype = DType::kI32,
+                                .extent = Extent::kOnce,
+                                .width = StepTables::bytes(limits_) / 4});
+  }
+
+  void gdn() {
+    const DeltaRule delta = *fuser_.peek<DeltaRule>(2);
+    fuser_.take("gdn_step", 4, few_rows_ ? RowSet::kAll : RowSet::kShort);
+    if (few_rows_) return;
+    const int64_t heads = delta.shape.value_heads;
+    fuser_.take("gdn_convolve", 2, RowSet::kLong);
+    fuser_.take("gdn_chunks", 1, RowSet::kLong);
+    fuser_.add_scratch({.name = name(delta.out, "_chunk_matrices"),
+                        .dtype = plan_.dtype,
+                        .width = heads * 2 * kChunkRows});
+    fuser_.add_scratch({.name = name(delta.out, "_chunk_decays"),
+                        .dtype = DType::kF32,
+                        .width = heads * 4,
+                        .reason = WideReason::kDecayGates});
+    fuser_.take("gated_norm", 1, RowSet::kLong);
+  }
+
+  void attention() {
+    fuser_.take("rotate_store", 3);
+    const Attend attend = *fuser_.peek<Attend>();
+    const size_t ops = fuser_.sees<SigmoidGate>(1) ? 2 : 1;
+    fuser_.take("attend_splits", ops, few_rows_ ? RowSet::kAll : RowSet::kShort);
+    // Each head's sum of values, its largest score and its sum of weights, padded to 16 bytes.
+    fuser_.add_scratch({.name = name(attend.out, "_partials"),
+                        .dtype = DType::kF32,
+                        .extent = Extent::kSplits,
+                        .width = int64_t{attend.heads} * (attend.head_size + 4),
+                        .reason = WideReason::kSplitSums});
+    if (!few_rows_) fuser_.take("attend_tiles", ops, RowSet::kLong);
+  }
+
+  void sample() {
+    fuser_.take("sample", 1);
+    const int64_t groups = ceil_div(plan_.vocabulary, kCudaLogitGroup);
+    // Each group's penalised logits, then four numbers that sum it up.
+    fuser_.add_scratch({.name = "logits_penalised",
+                        .dtype = DType::kF32,
+                        .extent = Extent::kOutputs,
+                        .width = groups * (kCudaLogitGroup + 4),
+                        .reason = WideReason::kLogits});
+    fuser_.share_scratch(step_);
+  }
+
+  bool few_row_kernel() {
+    if (fuser_.sees<Route, ExpertsUp>()) {
+      fuser_.take("experts_up_matvec", 2);
+    } else if (fuser_.sees<ExpertsDown, Combine, Add>()) {
+      fuser_.take("experts_down_matvec", 3);
+    } else if (fuser_.sees<ExpertsDown, Project, Combine, Add>()) {
+      fuser_.take("experts_down_matvec", 4);
+    } else if (fuser_.sees<SwiGlu>()) {
+      fuser_.take("swiglu", 1);
+    } else {
+      size_t ops = fuser_.sees<SelectOutputs, Norm>() ? 2 : fuser_.sees<Norm>() ? 1 : 0;
+      const auto* project = fuser_.peek<Project>(ops++);
+      if (project == nullptr) return false;
+      require_at_most(std::ssize(project->segments), kCudaMaxSegments, "a count of mixed formats");
+      if (fuser_.sees<Add>(ops) || (fuser_.sees<SwiGlu>(ops) && holds_gate_and_up(*project))) ++ops;
+      fuser_.take("matvec", ops);
+    }
+    return true;
+  }
+
+  bool many_row_kernel() {
+    if (const auto* project = fuser_.peek<Project>()) {
+      const ValueId out = project->outs.front();
+      fuser_.take("matmul", 1);
+      fuser_.add_scratch({.name = name(out, "_workspace"),
+                          .dtype = DType::kI32,
+                          .extent = Extent::kOnce,
+                          .width = kGemmWorkspaceBytes / 4});
+    } else if (fuser_.sees<SwiGlu>()) {
+      fuser_.take("swiglu", 1);
+    } else if (fuser_.sees<Route, ExpertsUp, ExpertsDown>()) {
+      experts();
+    } else {
+      // Whatever of this chain comes next is one pass over the rows.
+      size_t ops = 0;
+      ops += fuser_.sees<Combine, Add>() ? 1 : 0;
+      ops += fuser_.sees<Add>(ops) || (ops == 0 && fuser_.sees<SelectOutputs>()) ? 1 : 0;
+      ops += fuser_.sees<Norm>(ops) ? 1 : 0;
+      if (ops == 0) return false;
+      fuser_.take("residual_norm", ops);
+    }
+    return true;
+  }
+
+  void experts() {
+    const Route route = *fuser_.peek<Route>();
+    const int64_t count = plan_.values[route.logits].width;
+    fuser_.take("route", 1);
+    const ValueId order = fuser_.add_scratch(
+        {.name = name(route.experts, "_order"), .dtype = DType::kI32, .width = route.chosen});
+    const ValueId starts = fuser_.add_scratch({.name = name(route.experts, "_starts"),
+                                               .dtype = DType::kI32,
+                                               .extent = Extent::kOnce,
+                                               .width = 2 * (count + 1)});
+    for (const std::string_view kernel : {"experts_up_matmul", "experts_down_matmul"}) {
+      fuser_.take(kernel, 1);
+      fuser_.share_scratch(order);
+      fuser_.share_scratch(starts);
+    }
+  }
+
+  // Whether one tile of the first matrix can hold both a gate row and its up row.
+  bool holds_gate_and_up(const Project& project) const {
+    const Weight& matrix = plan_.weights[project.segments.front().matrix];
+    return matrix.rows >= 2 * plan_.values[project.outs.front()].width;
+  }
+
+  std::string name(ValueId value, std::string_view suffix) const {
+    return plan_.values[value].name + std::string(suffix);
+  }
+
+  Fuser fuser_;
+  const Plan& plan_;
+  const Limits& limits_;
+  bool few_rows_;
+  ValueId step_ = kNoValue;
+};
+
+}  // namespace
+
+std::vector<Program> choose_cuda_kernels(Plan& plan, const ScheduleOptions& options) {
+  check_support(plan);
+  const Limits& limits = options.limits;
+  std::vector<Program> programs;
+  programs.push_back({std::min(limits.rows, kCudaFewRows), Chooser(plan, limits, true).run()});
+  if (limits.rows > kCudaFewRows)
+    programs.push_back({limits.rows, Chooser(plan, limits, false).run()});
+  return programs;
+}
+
+int64_t cuda_weight_bytes(const Weight& weight) {
+  if (!weight.is_matrix) return weight.bytes();
+  return round_up<int64_t>(int64_t{weight.groups} * weight.rows, kCudaRowAlignment) *
+         weight.row_bytes();
+}
+
+}  // namespace strait

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "plan/schedule.h"
+
+namespace strait {
+
+// Steps of up to this many rows put them on the narrow axis of one MMA, and are bound by memory.
+inline constexpr int kCudaFewRows = 8;
+
+// What the kernels are compiled for.
+inline constexpr int kCudaMaxHeadSize = 256;
+inline constexpr int kCudaMaxDeltaSize = 128;
+inline constexpr int kCudaMaxTaps = 4;
+inline constexpr int kCudaMaxExperts = 512;
+inline constexpr int kCudaMaxChosen = 15;
+inline constexpr int kCudaMaxSegments = 4;
+inline constexpr int kCudaMaxHidden = 8192;
+inline constexpr int kCudaMaxVocabulary = 1 << 19;
+
+// Matrices have zero rows added up to a multiple of this.
+inline constexpr int kCudaRowAlignment = 16;
+
+// The sampler summarises logits in groups of this many.
+inline constexpr int kCudaLogitGroup = 256;
+
+// Chooses the GPU's kernels. It fills in each program's max_rows and launches.
+std::vector<Program> choose_cuda_kernels(Plan& plan, const ScheduleOptions& options);
+
+int64_t cuda_weight_bytes(const Weight& weight);
+
+}  // namespace strait

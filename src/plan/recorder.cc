@@ -1,0 +1,269 @@
+#include "plan/recorder.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "base/error.h"
+#include "plan/step.h"
+
+namespace strait {
+namespace {
+
+bool can_share_matrix(const Linear& a, const Linear& b) {
+  return a.matrix.dtype == b.matrix.dtype && a.bias.has_value() == b.bias.has_value() &&
+         (!a.bias || !b.bias || a.bias->dtype == b.bias->dtype);
+}
+
+// Puts `part` beneath `merged`.
+void append_rows(Weight& merged, const Weight& part) {
+  // "layers.0.mlp.gate_proj+up_proj": the shared folder of the names is spelled once.
+  const auto common = std::ranges::mismatch(merged.name, part.name).in2 - part.name.begin();
+  merged.name += "+" + part.name.substr(part.name.substr(0, common).rfind('.') + 1);
+  merged.rows += part.rows;
+  merged.runs.insert(merged.runs.end(), part.runs.begin(), part.runs.end());
+}
+
+// Biases merge as matrices of one column.
+Weight as_column(Weight row) {
+  for (RowRun& run : row.runs) {
+    run.first *= row.columns;
+    run.count *= row.columns;
+  }
+  row.rows *= std::exchange(row.columns, 1);
+  return row;
+}
+
+}  // namespace
+
+Recorder::Recorder(DType model_dtype, int max_drafts) {
+  if (max_drafts < 0 || max_drafts >= kMaxShortRows) {
+    fail("{} drafts a step is out of range; use 0 to {}", max_drafts, kMaxShortRows - 1);
+  }
+  plan_.dtype = model_dtype;
+  plan_.max_drafts = max_drafts;
+}
+
+Act Recorder::embed(std::string_view name, Weight table) {
+  plan_.vocabulary = table.rows;
+  Value history = describe("token_history", Role::kKvCache, Extent::kPages, kPageTokens);
+  Value progress = describe("slot_progress", Role::kState, Extent::kSlots,
+                            sizeof(SlotProgress) / sizeof(int32_t));
+  history.dtype = progress.dtype = DType::kI32;
+  history_ = plan_.add(history);
+  progress_ = plan_.add(progress);
+  const ValueId out = plan_.add(describe(name, Role::kActivation, Extent::kRows, table.columns));
+  plan_.ops.emplace_back(op::Embed{store(std::move(table)), history_, out, progress_});
+  return Act(out);
+}
+
+Act Recorder::norm(std::string_view name, Act x, NormSpec norm) {
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::Norm{x.id_, store(std::move(norm)), out});
+  return Act(out);
+}
+
+Act Recorder::project(Act x, Linear linear) { return project_merged(x, {std::move(linear)})[0]; }
+
+std::vector<Act> Recorder::project_merged(Act x, std::vector<Linear> parts) {
+  op::Project op{x.id_, {}, {}};
+  std::vector<Act> results;
+  int column = 0;
+  for (size_t first = 0, next = 0; first < parts.size(); first = next) {
+    const int segment_column = column;
+    Weight matrix = parts[first].matrix;
+    std::optional<Weight> bias;
+    for (; next < parts.size() && can_share_matrix(parts[first], parts[next]); ++next) {
+      const Linear& part = parts[next];
+      if (next > first) append_rows(matrix, part.matrix);
+      if (part.bias && bias) append_rows(*bias, as_column(*part.bias));
+      if (part.bias && !bias) bias = as_column(*part.bias);
+      op.outs.push_back(activation(part.name, x.id_, part.matrix.rows));
+      results.push_back(Act(op.outs.back()));
+      plan_.values.back().column = column;
+      column += part.matrix.rows;
+    }
+    op.segments.push_back(
+        {store_matrix(std::move(matrix)), bias ? store(*bias) : kNoWeight, segment_column});
+    column = round_up(column, op::kColumnAlignment);
+  }
+  for (const ValueId out : op.outs) {
+    plan_.values[out].buffer = op.outs.front();
+    plan_.values[out].stride = column;
+  }
+  plan_.ops.emplace_back(std::move(op));
+  return results;
+}
+
+Act Recorder::swiglu(std::string_view name, Act gate, Act up) {
+  const ValueId out = activation(name, gate.id_);
+  plan_.ops.emplace_back(op::SwiGlu{gate.id_, up.id_, out});
+  return Act(out);
+}
+
+Act Recorder::add(std::string_view name, Act residual, Act update) {
+  const ValueId out = activation(name, residual.id_);
+  plan_.ops.emplace_back(op::Add{residual.id_, update.id_, out});
+  return Act(out);
+}
+
+Act Recorder::rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
+                     const RotarySpec& rotary) {
+  const WeightId frequencies = store(Weight{.name = "rotary_frequencies",
+                                            .dtype = DType::kF32,
+                                            .columns = static_cast<int>(rotary.frequencies.size()),
+                                            .computed = rotary.frequencies});
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::Rotate{x.id_, head_size, norm ? store(*norm) : op::NormWeight{},
+                                    frequencies, rotary.magnitude, out});
+  return Act(out);
+}
+
+Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size) {
+  const int64_t page = int64_t{2} * kPageTokens * width(k.id_);
+  const ValueId cache = plan_.add(describe("attn.cache", Role::kKvCache, Extent::kPages, page));
+  const ValueId out = activation(name, q.id_);
+  plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, cache});
+  plan_.ops.emplace_back(
+      op::Attend{q.id_, cache, width(q.id_) / head_size, width(k.id_) / head_size, head_size, out});
+  return Act(out);
+}
+
+Act Recorder::sigmoid_gate(std::string_view name, Act x, Act gate) {
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::SigmoidGate{x.id_, gate.id_, out});
+  return Act(out);
+}
+
+Act Recorder::convolve(std::string_view name, Act x, Weight weight) {
+  const int taps = weight.columns / width(x.id_);
+  const int ring = taps - 1 + kMaxShortRows;
+  const ValueId history = plan_.add(
+      describe("gdn.conv_history", Role::kState, Extent::kSlots, int64_t{ring} * width(x.id_)));
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::Convolve{x.id_, store(std::move(weight)), taps, history, ring, out});
+  return Act(out);
+}
+
+Wide Recorder::decay_gates(std::string_view name, Act a, Act b, Weight a_log, Weight dt_bias) {
+  const ValueId out =
+      wide(name, Role::kWide, Extent::kRows, int64_t{2} * width(a.id_), WideReason::kDecayGates);
+  plan_.ops.emplace_back(
+      op::DecayGates{a.id_, b.id_, store(std::move(a_log)), store(std::move(dt_bias)), out});
+  return Wide(out);
+}
+
+Act Recorder::delta_rule(std::string_view name, Act qkv, Wide gates, const op::DeltaShape& shape) {
+  op::DeltaRule op{qkv.id_, gates.id_, shape, kNoValue, kNoValue, kNoValue, 0, kNoValue};
+  op.state = wide("gdn.state", Role::kState, Extent::kSlots,
+                  int64_t{shape.key_size} * shape.values(), WideReason::kRecurrentState);
+  if (plan_.max_drafts > 0) {
+    // Room for last step's drafts, this step's committed rows and this step's drafts.
+    op.ring = plan_.max_drafts + kMaxShortRows;
+    op.pending_qkv = plan_.add(describe("gdn.pending_qkv", Role::kState, Extent::kSlots,
+                                        int64_t{op.ring} * shape.channels()));
+    op.pending_gates = wide("gdn.pending_gates", Role::kState, Extent::kSlots,
+                            int64_t{op.ring} * width(gates.id_), WideReason::kDecayGates);
+  }
+  op.out = activation(name, qkv.id_, shape.values());
+  plan_.ops.emplace_back(op);
+  return Act(op.out);
+}
+
+Act Recorder::gated_norm(std::string_view name, Act x, Act gate, NormSpec norm) {
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::GatedNorm{x.id_, gate.id_, store(std::move(norm)), out});
+  return Act(out);
+}
+
+Routing Recorder::route(Act logits, int chosen, bool renormalise) {
+  Value ids = describe("moe.experts", Role::kIndex, Extent::kRows, chosen);
+  ids.dtype = DType::kI32;
+  const ValueId experts = plan_.add(ids);
+  const ValueId weights =
+      wide("moe.weights", Role::kWide, Extent::kRows, chosen, WideReason::kRouterWeights);
+  plan_.ops.emplace_back(op::Route{logits.id_, chosen, renormalise, experts, weights});
+  return {Indices(experts), Wide(weights)};
+}
+
+Act Recorder::experts_up(std::string_view name, Act x, Indices experts, Weight gate_up) {
+  const ValueId out = activation(name, x.id_, int64_t{width(experts.id_)} * (gate_up.rows / 2));
+  plan_.ops.emplace_back(op::ExpertsUp{x.id_, experts.id_, store_matrix(std::move(gate_up)), out});
+  return Act(out);
+}
+
+Act Recorder::experts_down(std::string_view name, Act x, Indices experts, Weight down) {
+  const ValueId out = activation(name, x.id_, int64_t{width(experts.id_)} * down.rows);
+  plan_.ops.emplace_back(op::ExpertsDown{x.id_, experts.id_, store_matrix(std::move(down)), out});
+  return Act(out);
+}
+
+Act Recorder::combine(std::string_view name, Act routed, Wide weights,
+                      std::optional<SharedExpert> shared) {
+  const ValueId out = activation(name, routed.id_, width(routed.id_) / width(weights.id_));
+  plan_.ops.emplace_back(op::Combine{routed.id_, weights.id_,
+                                     shared ? shared->output.id_ : kNoValue,
+                                     shared ? shared->gate.id_ : kNoValue, out});
+  return Act(out);
+}
+
+Act Recorder::select_outputs(std::string_view name, Act x) {
+  const ValueId out = plan_.add(describe(name, Role::kActivation, Extent::kOutputs, width(x.id_)));
+  plan_.ops.emplace_back(op::SelectOutputs{x.id_, out});
+  return Act(out);
+}
+
+Wide Recorder::logits(Act x, Weight head) {
+  const ValueId out = project(x, {"logits", std::move(head), {}}).id_;
+  Value& value = plan_.values[out];
+  value.dtype = DType::kF32;
+  value.role = Role::kWide;
+  value.reason = WideReason::kLogits;
+  return Wide(out);
+}
+
+Plan Recorder::finish(Wide logits) && {
+  plan_.ops.emplace_back(op::Sample{logits.id_, history_, progress_});
+  return std::move(plan_);
+}
+
+Value Recorder::describe(std::string_view name, Role role, Extent extent, int64_t width) const {
+  return {scope_ + std::string(name), plan_.dtype, role, extent, width};
+}
+
+ValueId Recorder::activation(std::string_view name, ValueId like, int64_t width) {
+  return plan_.add(describe(name, Role::kActivation, plan_.values[like].extent, width));
+}
+
+ValueId Recorder::activation(std::string_view name, ValueId like) {
+  return activation(name, like, width(like));
+}
+
+ValueId Recorder::wide(std::string_view name, Role role, Extent extent, int64_t width,
+                       WideReason reason) {
+  Value value = describe(name, role, extent, width);
+  value.dtype = DType::kF32;
+  value.reason = reason;
+  return plan_.add(value);
+}
+
+int Recorder::width(ValueId value) const { return static_cast<int>(plan_.values[value].width); }
+
+WeightId Recorder::store(Weight weight) {
+  const auto id = static_cast<WeightId>(
+      std::ranges::find(plan_.weights, weight.name, &Weight::name) - plan_.weights.begin());
+  if (id == std::ssize(plan_.weights)) plan_.weights.push_back(std::move(weight));
+  return id;
+}
+
+WeightId Recorder::store_matrix(Weight weight) {
+  const WeightId id = store(std::move(weight));
+  plan_.weights[id].is_matrix = true;
+  return id;
+}
+
+op::NormWeight Recorder::store(NormSpec norm) {
+  return {store(std::move(norm.weight)), norm.offset, norm.epsilon};
+}
+
+}  // namespace strait

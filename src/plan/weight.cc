@@ -1,0 +1,57 @@
+#include "plan/weight.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+namespace strait {
+namespace {
+
+void generate(const Weight& weight, int64_t first, int64_t count, std::byte* target) {
+  const DummyGenerator element = dummy_generator(weight);
+  std::array<float, 1024> values{};
+  for (int64_t done = 0; done < count; done += std::ssize(values)) {
+    const auto size = static_cast<size_t>(std::min(std::ssize(values), count - done));
+    for (size_t i = 0; i < size; ++i) values[i] = element(first + done + static_cast<int64_t>(i));
+    from_floats(weight.dtype, {values.data(), size}, target + done * size_of(weight.dtype));
+  }
+}
+
+}  // namespace
+
+DummyGenerator dummy_generator(const Weight& weight) {
+  uint64_t seed = 0;
+  for (const char letter : weight.name) seed = random_bits(seed, static_cast<uint8_t>(letter));
+  // A range of one point still needs a scale to divide by.
+  const float scale = std::max(weight.dummy.high - weight.dummy.low, 0x1p-40F);
+  return {seed, weight.dummy.low / scale, scale};
+}
+
+void read_rows(const Weight& weight, const TensorSource* source, int64_t first, int64_t count,
+               std::byte* target) {
+  if (!weight.computed.empty()) {
+    const auto values = std::span(weight.computed);
+    from_floats(weight.dtype, values.subspan(first * weight.columns, count * weight.columns),
+                target);
+    return;
+  }
+  if (source == nullptr) {
+    generate(weight, first * weight.columns, count * weight.columns, target);
+    return;
+  }
+  for (const RowRun& run : weight.runs) {
+    if (count == 0) break;
+    if (first >= run.count) {
+      first -= run.count;
+      continue;
+    }
+    const int64_t rows = std::min(count, run.count - first);
+    const auto bytes = static_cast<size_t>(rows * weight.row_bytes());
+    source->read(run.tensor, (run.first + first) * weight.row_bytes(), {target, bytes});
+    target += bytes;
+    count -= rows;
+    first = 0;
+  }
+}
+
+}  // namespace strait
