@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "plan/schedule.h"
@@ -12,4 +13,42 @@ std::vector<Program> choose_cpu_kernels(Plan& plan, const ScheduleOptions& optio
 // The size of a weight as the CPU's kernels lay it out.
 int64_t cpu_weight_bytes(const Weight& weight);
 
+// The blocking that the kernels and their scratch buffers agree on.
+namespace cpu {
+
+// A matrix is stored as panels of this many rows, each of which gives one column of a product.
+inline constexpr int kPanelWidth = op::kColumnAlignment;
+
+// A task multiplies at most kBlockRows rows by kTaskPanels panels, kBlockDepth terms at a time.
+inline constexpr int kBlockRows = 96;
+inline constexpr int kBlockDepth = 256;
+inline constexpr int kTaskPanels = 8;
+
+// The strides of a thread's operands and sums. The extra elements spread rows over the cache's
+// sets, and make room for a panel that is only partly a task's own.
+inline constexpr int kOperandStride = kBlockDepth + 16;
+inline constexpr int kSumStride = (kTaskPanels + 1) * kPanelWidth;
+
+// Rows of operands that a thread keeps: a block of one depth, or a few rows of every depth.
+inline constexpr int kOperandRows = 128;
+
+// The GDN prepares this many rows at once, and takes at most this many columns of a state through
+// them.
+inline constexpr int kDeltaRows = 32;
+inline constexpr int kDeltaColumns = 32;
+
+// A head's running attention: its weighted values, then the highest score and the weights' sum.
+constexpr int attention_sum_stride(int head_size) { return round_up(head_size, kPanelWidth) + 16; }
+
+// How many parts the contexts of a step's short sequences may be cut into, all together.
+constexpr int max_context_parts(int threads, int kv_heads) {
+  return ceil_div(4 * threads, kv_heads);
+}
+
+// Each output is sampled by one thread.
+constexpr int sampling_threads(const ScheduleOptions& options) {
+  return std::min(options.threads, options.limits.outputs);
+}
+
+}  // namespace cpu
 }  // namespace strait

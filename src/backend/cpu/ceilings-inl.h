@@ -1,0 +1,61 @@
+// What the threads reach on loops that do nothing else.
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+// The shortest of a few runs.
+template <class Body>
+double best_seconds(Pool& pool, int tasks, const Body& body) {
+  using Clock = std::chrono::steady_clock;
+  constexpr int kRuns = 5;
+  Clock::duration best = Clock::duration::max();
+  for (int run = 0; run < kRuns; ++run) {
+    const Clock::time_point start = Clock::now();
+    pool.run(tasks, body);
+    best = std::min(best, Clock::now() - start);
+  }
+  return std::chrono::duration<double>(best).count();
+}
+
+inline double read_rate(Pool& pool, std::span<const std::byte> memory) {
+  constexpr size_t kMostBytes = size_t{1} << 30;
+  constexpr size_t kStreams = 4;  // one alone would not keep a core's prefetchers busy
+  const int tasks = 16 * pool.threads();
+  const size_t lines = std::min(memory.size(), kMostBytes) / kLineBytes / tasks / kStreams;
+  const double seconds = best_seconds(pool, tasks, [&](int task, int) {
+    const std::byte* first = memory.data() + task * kStreams * lines * kLineBytes;
+    int sum = 0;
+    for (size_t line = 0; line < lines; ++line) {
+      HWY_UNROLL(4)
+      for (size_t stream = 0; stream < kStreams; ++stream) {
+        sum += static_cast<int>(first[(stream * lines + line) * kLineBytes]);
+      }
+    }
+    hwy::PreventElision(sum);
+  });
+  return static_cast<double>(tasks * kStreams * lines * kLineBytes) / seconds;
+}
+
+// A layout's inner step on operands that never leave the L1 cache.
+template <class Layout>
+double multiply_rate(Pool& pool) {
+  constexpr int kRepeats = 2000;
+  const int tasks = 8 * pool.threads();
+  const double seconds = best_seconds(pool, tasks, [](int, int) {
+    constexpr int kDepth = kBlockDepth / 2;
+    HWY_ALIGN const typename Layout::Element panel[kDepth * kPanelWidth] = {};
+    HWY_ALIGN const typename Layout::Operand operands[kTileRows * kOperandStride] = {};
+    HWY_ALIGN float sums[kTileRows * kPanelWidth] = {};
+    const Tile tile{panel, kDepth, operands, sums, kPanelWidth, true, panel};
+    for (int repeat = 0; repeat < 2 * kRepeats; ++repeat) multiply_rows<Layout>(tile, kTileRows);
+    hwy::PreventElision(sums[0]);
+  });
+  return 2.0 * tasks * kRepeats * kTileRows * kPanelWidth * kBlockDepth / seconds;
+}
+
+inline Ceilings ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype) {
+  const double plain = multiply_rate<PlainLayout<float>>(pool);
+  return {read_rate(pool, memory),
+          dtype == DType::kBF16 ? std::max(plain, multiply_rate<Bf16Layout>(pool)) : plain};
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE

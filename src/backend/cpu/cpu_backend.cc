@@ -1,0 +1,134 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <hwy/targets.h>
+
+#include <array>
+#include <chrono>
+#include <cstring>
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/load.h"
+#include "backend/cpu/mapping.h"
+#include "base/error.h"
+
+namespace strait {
+namespace cpu {
+namespace {
+
+void choose_instruction_set() {
+  int64_t targets = hwy::SupportedTargets();
+  if (HWY_ARCH_X86 && (targets & HWY_AVX2) == 0) {
+    fail("this processor lacks AVX2, which the CPU kernels need; use a newer machine");
+  }
+  // Highway offers Zen 4's BF16 target on AMD alone, but Sapphire Rapids has all that it uses.
+  if ((targets & HWY_AVX3_SPR) != 0) targets |= HWY_AVX3_ZEN4;
+  hwy::GetChosenTarget().Update(targets);
+}
+
+// Runs each step as it is submitted, and keeps the results until they are collected.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Schedule& schedule, const TensorSource* source)
+      : schedule_(schedule),
+        program_(schedule.programs.front()),
+        weights_(schedule.memory.weights, Mapping::Pages::kHuge),
+        cache_(schedule.memory.cache, Mapping::Pages::kSmall),
+        arena_(schedule.memory.arena, Mapping::Pages::kHuge),
+        pool_(schedule.options.threads) {
+    for (const Launch& launch : program_.launches) {
+      kernels_.push_back(find_kernel(launch.kernel, schedule.plan.dtype));
+    }
+    const Limits& limits = schedule.options.limits;
+    sequences_.reserve(limits.sequences);
+    for (StepResult& result : results_) size_result(result, limits.outputs, limits.sequences);
+    const ValueId progress = std::get<op::Embed>(schedule.plan.ops.front()).progress;
+    progress_ = {reinterpret_cast<SlotProgress*>(cache_.data() + program_.offsets[progress]), 1, 1};
+    load_weights(schedule, source, pool_, weights_.data());
+  }
+
+  void submit(const Step& step) override {
+    if (submitted_ - collected_ == kMaxStepsInFlight) fail("too many steps are in flight");
+    const Context context = begin(step);
+    for (size_t launch = 0; launch < kernels_.size(); ++launch) run(context, launch);
+    ++submitted_;
+  }
+
+  const StepResult& collect() override {
+    if (collected_ == submitted_) fail("no step is in flight");
+    return results_[collected_++ % results_.size()];
+  }
+
+  std::vector<double> profile(const Step& step) override {
+    using Clock = std::chrono::steady_clock;
+    std::vector<double> seconds(kernels_.size());
+    const Context context = begin(step);
+    for (size_t launch = 0; launch < kernels_.size(); ++launch) {
+      const Clock::time_point start = Clock::now();
+      run(context, launch);
+      seconds[launch] = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+    return seconds;
+  }
+
+  Ceilings measure_ceilings() override {
+    return cpu::measure_ceilings(pool_, {weights_.data(), weights_.size()}, schedule_.plan.dtype);
+  }
+
+  void read_arena(int64_t offset, std::span<std::byte> target) override {
+    std::memcpy(target.data(), arena_.data() + offset, target.size());
+  }
+
+  void poison(bool cache_too) override {
+    std::memset(arena_.data(), 0xFF, arena_.size());
+    if (cache_too) std::memset(cache_.data(), 0xFF, cache_.size());
+  }
+
+ private:
+  static void size_result(StepResult& result, int outputs, int sequences) {
+    result.tokens.resize(outputs);
+    result.logprobs.resize(outputs);
+    result.accepted.resize(sequences);
+  }
+
+  Context begin(const Step& step) {
+    check_step(step, schedule_.options.limits, schedule_.plan.vocabulary);
+    sequences_.assign(step.sequences.begin(), step.sequences.end());
+    for (Sequence& sequence : sequences_) {
+      if (sequence.position == kSlotLength) sequence.position = progress_[sequence.slot]->length;
+    }
+    const StepShape shape = shape_of(step);
+    StepResult& result = results_[submitted_ % results_.size()];
+    size_result(result, shape.outputs, shape.sequences());
+    return {schedule_, program_,   pool_,     weights_.data(), cache_.data(), arena_.data(),
+            step,      sequences_, progress_, shape,           result};
+  }
+
+  // A launch whose results nobody reads has nowhere to put them.
+  void run(const Context& context, size_t index) {
+    const Launch& launch = program_.launches[index];
+    if (!launch.stores.empty()) kernels_[index](context, launch);
+  }
+
+  const Schedule& schedule_;
+  const Program& program_;
+  Mapping weights_;
+  Mapping cache_;
+  Mapping arena_;
+  Pool pool_;
+  std::vector<Kernel> kernels_;
+  std::vector<Sequence> sequences_;
+  Table<SlotProgress> progress_;
+  std::array<StepResult, kMaxStepsInFlight> results_;
+  uint64_t submitted_ = 0;
+  uint64_t collected_ = 0;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend(const Schedule& schedule, const TensorSource* source) {
+  cpu::choose_instruction_set();
+  return std::make_unique<cpu::CpuBackend>(schedule, source);
+}
+
+}  // namespace strait

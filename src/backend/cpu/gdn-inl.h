@@ -1,0 +1,291 @@
+// Convolve, DecayGates and DeltaRule in one kernel, recurrent for every length: the state's columns
+// are independent, so a strip of them stays in the L1 cache through many rows.
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+// A head's state is stored strip by strip, each as key_size rows of this many columns or fewer.
+inline constexpr int kStripColumns = 2 * kLanes;
+static_assert(kStripColumns <= kDeltaColumns);
+
+struct StripVectors {
+  Vector low;
+  Vector high;
+};
+
+// One strip of a state. kWhole says that it is kStripColumns wide.
+template <bool kWhole>
+struct Strip {
+  int keys;
+  int columns;
+
+  HWY_INLINE int width() const { return kWhole ? kStripColumns : columns; }
+  HWY_INLINE StripVectors get(const float* row) const {
+    return {load(row, width()), load(row + kLanes, width() - kLanes)};
+  }
+  HWY_INLINE void put(StripVectors values, float* row) const {
+    store(values.low, row, width());
+    store(values.high, row + kLanes, width() - kLanes);
+  }
+  static HWY_INLINE StripVectors multiply_add(StripVectors a, float b, StripVectors sum) {
+    return {hn::MulAdd(a.low, splat(b), sum.low), hn::MulAdd(a.high, splat(b), sum.high)};
+  }
+
+  // S'k
+  HWY_INLINE StripVectors recall(const float* state, const float* k) const {
+    StripVectors sum{zeros(), zeros()};
+    for (int i = 0; i < keys; ++i) sum = multiply_add(get(state + i * width()), k[i], sum);
+    return sum;
+  }
+
+  // Takes in one row, whose value it replaces with the output. `recalled` is S'k for this row
+  // before the call and for `next_k` after it, so each row makes one pass over the state.
+  HWY_INLINE void update(const float* from, float* to, const float* q, const float* k,
+                         const float* next_k, float decay, float beta, float* value,
+                         StripVectors& recalled, const float* upcoming) const {
+    const StripVectors error = multiply_add(recalled, -decay, get(value));
+    const StripVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
+    StripVectors out{zeros(), zeros()};
+    recalled = out;
+    for (int i = 0; i < keys; ++i) {
+      for (int line = 0; line < kStripColumns; line += kLineBytes / sizeof(float)) {
+        hwy::Prefetch(upcoming + i * width() + line);
+      }
+      const StripVectors old = get(from + i * width());
+      const StripVectors state = multiply_add(
+          delta, k[i], {hn::Mul(old.low, splat(decay)), hn::Mul(old.high, splat(decay))});
+      put(state, to + i * width());
+      out = multiply_add(state, q[i], out);
+      recalled = multiply_add(state, next_k[i], recalled);
+    }
+    put(out, value);
+  }
+};
+
+// Up to kDeltaRows consecutive rows of one value head, ready for the recurrence.
+struct DeltaRows {
+  int count;
+  int first_draft;  // rows from here on leave the state as it is
+  int save_after;   // the state after so many rows is saved, if that is 1 to count
+  Table<float> q;
+  Table<float> k;
+  Table<float> v;
+  float decays[kDeltaRows];
+  float betas[kDeltaRows];
+};
+
+template <bool kWhole>
+HWY_NOINLINE void advance_strip(const DeltaRows& rows, int column, int columns, float* state,
+                                float* draft_state, float* saved) {
+  const Strip<kWhole> strip{static_cast<int>(rows.k.width), columns};
+  const int size = strip.keys * columns;
+  StripVectors recalled = strip.recall(state, rows.k[0]);
+  const float* from = state;
+  for (int row = 0; row < rows.count; ++row) {
+    float* to = row < rows.first_draft ? state : draft_state;
+    const bool last = row + 1 == rows.count;
+    strip.update(from, to, rows.q[row], rows.k[row], rows.k[last ? row : row + 1], rows.decays[row],
+                 rows.betas[row], rows.v[row] + column, recalled, last ? state + size : to);
+    if (row + 1 == rows.save_after) convert(to, size, saved);
+    from = to;
+  }
+}
+
+// The work of one sequence on one key head, with the value heads that use it. It owns their
+// channels of the rings.
+template <class T>
+class GdnTask {
+ public:
+  GdnTask(const Context& context, const Launch& launch, const Sequence& sequence, int key_head,
+          int thread)
+      : context_(context),
+        conv_(*launch.find<op::Convolve>()),
+        gates_(*launch.find<op::DecayGates>()),
+        rule_(*launch.find<op::DeltaRule>()),
+        shape_(rule_.shape),
+        sequence_(sequence),
+        key_head_(key_head),
+        first_draft_(sequence.position + sequence.rows - sequence.drafts),
+        x_(context.table<T>(conv_.x)),
+        history_(context.table<T>(conv_.history)),
+        operands_(context.per_thread<float>(launch.scratch[0])[thread]),
+        draft_state_(context.per_thread<float>(launch.scratch[1])[thread]) {}
+
+  void run() const {
+    // Accepted drafts come first. With them a short sequence still fits one batch of rows, which
+    // is all that the draft state lasts for.
+    static_assert(2 * kMaxShortRows <= kDeltaRows);
+    const bool replays = rule_.ring > 0 && sequence_.position > 0;
+    const int start = replays
+                          ? std::min(context_.progress[sequence_.slot]->folded, sequence_.position)
+                          : sequence_.position;
+    const int end = sequence_.position + sequence_.rows;
+    for (int first = start; first < end; first += kDeltaRows) {
+      advance(first, std::min(kDeltaRows, end - first));
+    }
+    if (sequence_.save_after > 0) {
+      const int saved_end = sequence_.position + sequence_.save_after;
+      remember(sequence_.save_slot, saved_end - (conv_.taps - 1), saved_end);
+    }
+    remember(sequence_.slot, std::max(sequence_.position, end - conv_.ring), end);
+  }
+
+ private:
+  int group() const { return shape_.value_heads / shape_.key_heads; }
+  int q_channel() const { return key_head_ * shape_.key_size; }
+  int k_channel() const { return shape_.keys() + q_channel(); }
+  int v_channel(int head) const { return 2 * shape_.keys() + head * shape_.value_size; }
+  int row_at(int position) const { return sequence_.first_row + position - sequence_.position; }
+
+  T* history_at(int slot, int position) const {
+    return history_[slot] + position % conv_.ring * shape_.channels();
+  }
+  const T* input_at(int position) const {
+    return position >= sequence_.position ? x_[row_at(position)]
+                                          : history_at(sequence_.slot, position);
+  }
+
+  void advance(int first, int count) const {
+    const int key_size = shape_.key_size;
+    const int value_size = shape_.value_size;
+    DeltaRows rows{.count = count,
+                   .first_draft = first_draft_ - first,
+                   .save_after = sequence_.save_after > 0
+                                     ? sequence_.position + sequence_.save_after - first
+                                     : 0,
+                   .q = {operands_, key_size, key_size},
+                   .k = {operands_ + kDeltaRows * key_size, key_size, key_size},
+                   .v = {operands_ + 2 * kDeltaRows * key_size, value_size, value_size}};
+    constexpr float kEpsilon = 1e-6F;
+    for (int row = 0; row < count; ++row) {
+      float* q = rows.q[row];
+      float* k = rows.k[row];
+      prepare_channels(first + row, q_channel(), key_size, q);
+      prepare_channels(first + row, k_channel(), key_size, k);
+      scale(q, key_size,
+            1 / std::sqrt((sum_of_squares(q, key_size) + kEpsilon) * static_cast<float>(key_size)));
+      scale(k, key_size, 1 / std::sqrt(sum_of_squares(k, key_size) + kEpsilon));
+    }
+    const Table<T> out = context_.table<T>(rule_.out);
+    for (int head = key_head_ * group(); head < (key_head_ + 1) * group(); ++head) {
+      for (int row = 0; row < count; ++row) {
+        prepare_channels(first + row, v_channel(head), value_size, rows.v[row]);
+      }
+      prepare_gates(first, head, rows);
+      advance_head(rows, head, first == 0);
+      for (int row = std::max(sequence_.position - first, 0); row < count; ++row) {
+        convert(rows.v[row], value_size, out[row_at(first + row)] + head * value_size);
+      }
+    }
+  }
+
+  void advance_head(const DeltaRows& rows, int head, bool afresh) const {
+    const Table<float> states = context_.table<float>(rule_.state);
+    for (int column = 0; column < shape_.value_size; column += kStripColumns) {
+      const int columns = std::min(kStripColumns, shape_.value_size - column);
+      const int64_t offset = int64_t{head * shape_.value_size + column} * shape_.key_size;
+      float* state = states[sequence_.slot] + offset;
+      float* saved = rows.save_after > 0 ? states[sequence_.save_slot] + offset : nullptr;
+      if (afresh) std::fill_n(state, columns * shape_.key_size, 0.0F);
+      const auto advance = columns == kStripColumns ? advance_strip<true> : advance_strip<false>;
+      advance(rows, column, columns, state, draft_state_, saved);
+    }
+  }
+
+  // The convolution's result at a position of this step, or at an accepted draft's.
+  HWY_NOINLINE void prepare_channels(int position, int channel, int count, float* out) const {
+    const auto pending = [&] {
+      return context_.table<T>(rule_.pending_qkv)[sequence_.slot] +
+             position % rule_.ring * shape_.channels() + channel;
+    };
+    if (position < sequence_.position) return convert(pending(), count, out);
+    const SmallWeight weight = context_.small_weight(conv_.weight);
+    const int first_tap = std::max(conv_.taps - 1 - position, 0);
+    for (int tap = first_tap; tap < conv_.taps; ++tap) {
+      const T* x = input_at(position - (conv_.taps - 1) + tap) + channel;
+      const int64_t weights = tap * shape_.channels() + channel;
+      for (int i = 0; i < count; i += kLanes) {
+        const int left = count - i;
+        const Vector sum = tap == first_tap ? zeros() : load(out + i, left);
+        store(hn::MulAdd(load(weight, weights + i, left), load(x + i, left), sum), out + i, left);
+      }
+    }
+    for (int i = 0; i < count; i += kLanes) {
+      store(rounded<T>(silu(load(out + i, count - i))), out + i, count - i);
+    }
+    if (position >= first_draft_) convert(out, count, pending());
+    if (const Table<T> kept = context_.table<T>(conv_.out)) {
+      convert(out, count, kept[row_at(position)] + channel);
+    }
+  }
+
+  void prepare_gates(int first, int head, DeltaRows& rows) const {
+    const int heads = shape_.value_heads;
+    const Table<T> a = context_.table<T>(gates_.a);
+    const Table<T> b = context_.table<T>(gates_.b);
+    const Table<float> kept = context_.table<float>(gates_.out);
+    const float rate = -std::exp(element(context_.small_weight(gates_.a_log), head));
+    const float bias = element(context_.small_weight(gates_.dt_bias), head);
+    const auto pending = [&](int position) {
+      return context_.table<float>(rule_.pending_gates)[sequence_.slot] +
+             position % rule_.ring * 2 * heads;
+    };
+    for (int row = 0, position = first; row < rows.count; ++row, ++position) {
+      float g = 0;
+      float& beta = rows.betas[row];
+      const auto write = [&](float* gates) {
+        gates[head] = g;
+        gates[heads + head] = beta;
+      };
+      if (position < sequence_.position) {
+        g = pending(position)[head];
+        beta = pending(position)[heads + head];
+      } else {
+        constexpr float kLinearFrom = 20;
+        const float time = to_float(a[row_at(position)][head]) + bias;
+        g = rate * (time > kLinearFrom ? time : std::log1p(std::exp(time)));
+        beta = sigmoid(to_float(b[row_at(position)][head]));
+        if (position >= first_draft_) write(pending(position));
+        if (kept) write(kept[row_at(position)]);
+      }
+      rows.decays[row] = std::exp(g);
+    }
+  }
+
+  // Copies the convolution's inputs at these positions to a slot's ring.
+  void remember(int slot, int first, int end) const {
+    for (int position = std::max(first, 0); position < end; ++position) {
+      const auto copy = [&](int channel, int count) {
+        convert(input_at(position) + channel, count, history_at(slot, position) + channel);
+      };
+      copy(q_channel(), shape_.key_size);
+      copy(k_channel(), shape_.key_size);
+      copy(v_channel(key_head_ * group()), group() * shape_.value_size);
+    }
+  }
+
+  const Context& context_;
+  const op::Convolve& conv_;
+  const op::DecayGates& gates_;
+  const op::DeltaRule& rule_;
+  op::DeltaShape shape_;
+  const Sequence& sequence_;
+  int key_head_;
+  int first_draft_;  // a position
+  Table<T> x_;
+  Table<T> history_;
+  float* operands_;
+  float* draft_state_;
+};
+
+template <class T>
+void gdn_step(const Context& context, const Launch& launch) {
+  const int heads = launch.find<op::DeltaRule>()->shape.key_heads;
+  const int sequences = context.shape.sequences();
+  // By head first, so that each thread's share has a part of every long sequence.
+  context.pool.run(heads * sequences, [&](int task, int thread) {
+    GdnTask<T>(context, launch, context.sequences[task % sequences], task / sequences, thread)
+        .run();
+  });
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE

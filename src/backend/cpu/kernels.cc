@@ -1,0 +1,90 @@
+// Highway compiles this file once for each instruction set. The kernels are in the -inl.h files,
+// which only this one includes, in this order; one translation unit parses Highway only once a set.
+
+#include "backend/cpu/kernels.h"
+
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+#include <numeric>
+
+#include "base/error.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+#include <hwy/cache_control.h>
+#include <hwy/contrib/math/math-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+#include "backend/cpu/vectors-inl.h"
+#include "backend/cpu/tiles-inl.h"
+#include "backend/cpu/matmul-inl.h"
+#include "backend/cpu/rowwise-inl.h"
+#include "backend/cpu/attention-inl.h"
+#include "backend/cpu/gdn-inl.h"
+#include "backend/cpu/sampling-inl.h"
+#include "backend/cpu/ceilings-inl.h"
+// clang-format on
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+template <class T>
+Kernel kernel_named(std::string_view name) {
+  static constexpr std::pair<std::string_view, Kernel> kKernels[] = {
+      {"add", add<T>},
+      {"add_norm", add_norm<T>},
+      {"attend", attend<T>},
+      {"combine", combine<T>},
+      {"embed", embed<T>},
+      {"experts_down", multiply_experts<T, op::ExpertsDown>},
+      {"experts_up", multiply_experts<T, op::ExpertsUp>},
+      {"gated_norm", gated_norm<T>},
+      {"gdn_step", gdn_step<T>},
+      {"norm", norm<T>},
+      {"project", project<T>},
+      {"project_swiglu", project<T>},
+      {"rotate", rotate<T>},
+      {"route", route<T>},
+      {"sample", sample},
+      {"select_outputs", select_outputs<T>},
+      {"sigmoid_gate", sigmoid_gate<T>},
+      {"store_kv", store_kv<T>},
+      {"swiglu", swiglu<T>},
+  };
+  for (const auto& [known, kernel] : kKernels) {
+    if (known == name) return kernel;
+  }
+  return nullptr;
+}
+
+Kernel kernel_for(std::string_view name, DType dtype) {
+  if (dtype == DType::kBF16) return kernel_named<BF16>(name);
+  return dtype == DType::kF32 ? kernel_named<float>(name) : nullptr;
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace strait::cpu {
+
+HWY_EXPORT(kernel_for);
+HWY_EXPORT(ceilings);
+
+Kernel find_kernel(std::string_view name, DType dtype) {
+  const Kernel kernel = HWY_DYNAMIC_DISPATCH(kernel_for)(name, dtype);
+  if (kernel == nullptr) fail("the CPU has no {} kernel for {}", name, name_of(dtype));
+  return kernel;
+}
+
+Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(ceilings)(pool, memory, dtype);
+}
+
+}  // namespace strait::cpu
+#endif

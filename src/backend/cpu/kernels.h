@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "backend/backend.h"
+#include "backend/cpu/context.h"
+
+namespace strait::cpu {
+
+using Kernel = void (*)(const Context&, const Launch&);
+
+// The kernel of this name for a model dtype, in the instruction set that Highway has chosen.
+Kernel find_kernel(std::string_view name, DType dtype);
+
+// Times plain reads of `memory`, and multiplications that stay in registers.
+Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype);
+
+}  // namespace strait::cpu

@@ -1,0 +1,216 @@
+// The one inner loop of every matrix product, attention's included: a few rows of operands times
+// one panel, summed in registers. Each sum takes its terms in order, however many rows share the
+// tile, so a row's result does not depend on its batch.
+//
+// A layout is a policy with:
+//   Element, Operand   what a panel stores, and what the rows are staged as
+//   kTerms             the terms that one step takes
+//   accumulate()       one step, on kVectors vectors of columns
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+inline constexpr int kRegisters = HWY_TARGET == HWY_AVX2 ? 16 : 32;
+inline constexpr int kTileRows = kLanes == 16 ? 8 : 6;
+
+template <int kRows, int kVectors>
+HWY_INLINE void multiply_add(const Vector (&weights)[kVectors], const float* x,
+                             Vector (&sums)[kRows][kVectors]) {
+  HWY_UNROLL(8)
+  for (int row = 0; row < kRows; ++row) {
+    const Vector operand = splat(x[row * kOperandStride]);
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(weights[v], operand, sums[row][v]);
+  }
+}
+
+// F16 or F32, one term at a time.
+template <class W>
+struct PlainLayout {
+  using Element = W;
+  using Operand = float;
+  static constexpr int kTerms = 1;
+
+  template <int kRows, int kVectors>
+  static HWY_INLINE void accumulate(const W* panel, const float* x,
+                                    Vector (&sums)[kRows][kVectors]) {
+    Vector weights[kVectors];
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
+    multiply_add(weights, x, sums);
+  }
+};
+
+using Pairs = hn::Repartition<BF16, Floats>;
+
+// Pairs of BF16, widened in registers by a shift and a mask.
+struct WidenedPairLayout {
+  using Element = BF16;
+  using Operand = float;
+  static constexpr int kTerms = 2;
+
+  template <int kRows, int kVectors>
+  static HWY_INLINE void accumulate(const BF16* panel, const float* x,
+                                    Vector (&sums)[kRows][kVectors]) {
+    Vector weights[kVectors];
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      weights[v] = hn::PromoteEvenTo(kFloats, hn::LoadU(Pairs(), panel + 2 * v * kLanes));
+    }
+    multiply_add(weights, x, sums);
+    // Loads the pairs again: AVX2 has no register left to keep them in.
+    asm("" : "+r"(panel));
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      weights[v] = hn::PromoteOddTo(kFloats, hn::LoadU(Pairs(), panel + 2 * v * kLanes));
+    }
+    multiply_add(weights, x + 1, sums);
+  }
+};
+
+#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
+// Pairs of BF16 times pairs of BF16, in one instruction.
+struct DotPairLayout {
+  using Element = BF16;
+  using Operand = BF16;
+  static constexpr int kTerms = 2;
+
+  template <int kRows, int kVectors>
+  static HWY_INLINE void accumulate(const BF16* panel, const BF16* x,
+                                    Vector (&sums)[kRows][kVectors]) {
+    hn::Vec<Pairs> weights[kVectors];
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) weights[v] = hn::LoadU(Pairs(), panel + 2 * v * kLanes);
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      float pair = 0;
+      std::memcpy(&pair, x + row * kOperandStride, sizeof(pair));
+      const auto operand = hn::BitCast(Pairs(), splat(pair));
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        Vector unused = zeros();  // only emulations use a second sum
+        sums[row][v] =
+            hn::ReorderWidenMulAccumulate(kFloats, weights[v], operand, sums[row][v], unused);
+      }
+    }
+  }
+};
+using Bf16Layout = DotPairLayout;
+#else
+using Bf16Layout = WidenedPairLayout;
+#endif
+
+// sums[row][column] = (or +=) sum over terms of operands[row][term] * panel[column][term], for all
+// kPanelWidth columns.
+struct Tile {
+  const void* panel;
+  int depth;  // terms; whole steps, and at most kBlockDepth
+  const void* operands;
+  float* sums;
+  int sum_stride;
+  bool resume;              // adds to the sums instead of replacing them
+  const void* upcoming;     // as many bytes as the tile reads are prefetched from here
+  int width = kPanelWidth;  // rows of the panel; the columns past them are garbage
+};
+
+// The vectors of columns that one pass over the terms has registers for.
+constexpr int pass_vectors(int rows) {
+  int vectors = kPanelWidth / kLanes;
+  while ((rows + 1) * vectors + 2 > kRegisters) vectors /= 2;
+  return vectors;
+}
+
+// Prefetches `stride` bytes further for each cache line that it reads.
+template <class Layout, int kRows>
+void multiply_tile(const Tile& tile, int stride) {
+  using Element = Layout::Element;
+  constexpr int kVectors = pass_vectors(kRows);
+  constexpr int kColumns = kVectors * kLanes;
+  constexpr int kLines = ceil_div<int>(kColumns * Layout::kTerms * sizeof(Element), kLineBytes);
+  const auto* upcoming = static_cast<const std::byte*>(tile.upcoming);
+  const int64_t pitch = tile.width * Layout::kTerms;
+  for (int column = 0; column < kPanelWidth; column += kColumns) {
+    float* const target = tile.sums + column;
+    const int64_t sum_stride = tile.sum_stride;
+    Vector sums[kRows][kVectors];
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = tile.resume ? load(target + row * sum_stride + v * kLanes) : zeros();
+      }
+    }
+    const auto* panel = static_cast<const Element*>(tile.panel) + column * Layout::kTerms;
+    const auto* x = static_cast<const Layout::Operand*>(tile.operands);
+    for (const auto* end = x + tile.depth; x < end; x += Layout::kTerms, panel += pitch) {
+      HWY_UNROLL(2)
+      for (int line = 0; line < kLines; ++line, upcoming += stride) hwy::Prefetch(upcoming);
+      Layout::accumulate(panel, x, sums);
+    }
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v)
+        store(sums[row][v], target + row * sum_stride + v * kLanes);
+    }
+  }
+}
+
+// Any number of rows, as tiles of nearly equal height. They share the prefetching between them, so
+// that memory stays busy while later tiles work on a panel that is already in the cache.
+template <class Layout>
+void multiply_rows(Tile tile, int rows) {
+  static constexpr auto kByRows = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return std::array{multiply_tile<Layout, kIndex + 1>...};
+  }(std::make_integer_sequence<int, kTileRows>());
+  const int tiles = ceil_div(rows, kTileRows);
+  const int stride = ceil_div(kLineBytes, tiles);
+  const int64_t lines = tile.depth * tile.width * sizeof(typename Layout::Element) / kLineBytes;
+  const int height = rows / tiles;
+  const int taller = rows % tiles;
+  for (int index = 0; index < tiles; ++index) {
+    const int count = index < taller ? height + 1 : height;
+    kByRows[count - 1](tile, stride);
+    tile.operands = static_cast<const Layout::Operand*>(tile.operands) + count * kOperandStride;
+    tile.sums += count * tile.sum_stride;
+    tile.upcoming = static_cast<const std::byte*>(tile.upcoming) + lines * stride;
+  }
+}
+
+// The layout of weights of type W under activations of type T.
+template <class T, class W>
+using LayoutFor =
+    std::conditional_t<!std::is_same_v<W, BF16>, PlainLayout<W>,
+                       std::conditional_t<std::is_same_v<T, BF16>, Bf16Layout, WidenedPairLayout>>;
+
+// Stages the terms of one row, padded to a pair, in blocks of kBlockDepth that lie `rows` rows of
+// operands apart.
+template <class Layout, class T>
+void stage_row(const T* x, int terms, int rows, int row, void* operands) {
+  using Operand = Layout::Operand;
+  Operand* target = static_cast<Operand*>(operands) + row * kOperandStride;
+  for (int first = 0; first < terms; first += kBlockDepth, target += rows * kOperandStride) {
+    const int count = std::min(kBlockDepth, terms - first);
+    convert(x + first, count, target);
+    if (count % 2 != 0) target[count] = hwy::ConvertScalarTo<Operand>(0.0F);
+  }
+}
+
+// A layout's functions, so that the loops around them need not be compiled for each layout.
+template <class T>
+struct Multiplier {
+  void (*stage)(const T* x, int terms, int rows, int row, void* operands);
+  void (*multiply)(Tile tile, int rows);
+  int operand_bytes;
+
+  template <class Layout>
+  static constexpr Multiplier of() {
+    return {stage_row<Layout, T>, multiply_rows<Layout>, sizeof(typename Layout::Operand)};
+  }
+
+  static Multiplier of(DType weights) {
+    if (weights == DType::kBF16) return of<LayoutFor<T, BF16>>();
+    return weights == DType::kF16 ? of<LayoutFor<T, F16>>() : of<LayoutFor<T, float>>();
+  }
+};
+
+}  // namespace strait::cpu::HWY_NAMESPACE

@@ -1,0 +1,172 @@
+// Vectors of f32 that load from and store to any dtype. `left` is the number of elements that
+// remain in a row: lanes past it load as zero and are not stored, so no loop needs a tail.
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using BF16 = hwy::bfloat16_t;
+using F16 = hwy::float16_t;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+inline constexpr Floats kFloats;
+inline constexpr int kLanes = hn::MaxLanes(kFloats);
+inline constexpr int kLineBytes = 64;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T>
+inline constexpr DType kDType = std::is_same_v<T, BF16>  ? DType::kBF16
+                                : std::is_same_v<T, F16> ? DType::kF16
+                                                         : DType::kF32;
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vector zeros() { return hn::Zero(kFloats); }
+HWY_INLINE float sum_of_lanes(Vector values) { return hn::ReduceSum(kFloats, values); }
+
+template <class T>
+HWY_INLINE float to_float(T value) {
+  return hwy::ConvertScalarTo<float>(value);
+}
+
+template <class T>
+HWY_INLINE Vector load(const T* source) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(kFloats, source);
+  } else {
+    return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, Floats>(), source));
+  }
+}
+
+template <class T>
+HWY_INLINE void store(Vector values, T* target) {
+  if constexpr (std::is_same_v<T, float>) {
+    hn::StoreU(values, kFloats, target);
+  } else {
+    constexpr hn::Rebind<T, Floats> kNarrow;
+    hn::StoreU(hn::DemoteTo(kNarrow, values), kNarrow, target);
+  }
+}
+
+template <class T>
+[[gnu::cold]] HWY_NOINLINE Vector load_tail(const T* source, int64_t left) {
+  T lanes[kLanes] = {};
+  if (left > 0) std::memcpy(lanes, source, left * sizeof(T));
+  return load(lanes);
+}
+
+template <class T>
+[[gnu::cold]] HWY_NOINLINE void store_tail(Vector values, T* target, int64_t left) {
+  T lanes[kLanes];
+  store(values, lanes);
+  if (left > 0) std::memcpy(target, lanes, left * sizeof(T));
+}
+
+template <class T>
+HWY_INLINE Vector load(const T* source, int64_t left) {
+  return left >= kLanes ? load(source) : load_tail(source, left);
+}
+
+template <class T>
+HWY_INLINE void store(Vector values, T* target, int64_t left) {
+  left >= kLanes ? store(values, target) : store_tail(values, target, left);
+}
+
+HWY_INLINE Vector load(SmallWeight weight, int64_t index, int64_t left) {
+  if (weight.dtype == DType::kBF16) {
+    return load(reinterpret_cast<const BF16*>(weight.data) + index, left);
+  }
+  if (weight.dtype == DType::kF16) {
+    return load(reinterpret_cast<const F16*>(weight.data) + index, left);
+  }
+  return load(reinterpret_cast<const float*>(weight.data) + index, left);
+}
+
+inline float element(SmallWeight weight, int64_t index) {
+  float value = 0;
+  to_floats(weight.dtype, weight.data + index * size_of(weight.dtype), {&value, 1});
+  return value;
+}
+
+template <class From, class To>
+HWY_NOINLINE void convert(const From* source, int64_t count, To* target) {
+  if constexpr (std::is_same_v<From, To>) {
+    std::memcpy(target, source, count * sizeof(To));
+  } else {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      store(load(source + i, count - i), target + i, count - i);
+    }
+  }
+}
+
+// What storing as T and loading again would give.
+template <class T>
+HWY_INLINE Vector rounded(Vector values) {
+  if constexpr (std::is_same_v<T, float>) {
+    return values;
+  } else {
+    return hn::PromoteTo(kFloats, hn::DemoteTo(hn::Rebind<T, Floats>(), values));
+  }
+}
+
+// Lanes past `left` become minus infinity, which no maximum picks and whose exponential is zero.
+HWY_INLINE Vector mask_past(Vector values, int64_t left) {
+  if (left >= kLanes) return values;
+  return hn::IfThenElse(hn::FirstN(kFloats, std::max<int64_t>(left, 0)), values, splat(-kInfinity));
+}
+
+// One copy, since inlining it everywhere would take most of the compile time.
+HWY_NOINLINE inline Vector exp(Vector x) { return hn::Exp(kFloats, x); }
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  constexpr float kLargestExponent = 88;
+  return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(kLargestExponent)))));
+}
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+HWY_INLINE Vector silu(Vector x) { return hn::Mul(x, sigmoid(x)); }
+
+template <class T>
+HWY_NOINLINE float sum_of_squares(const T* values, int64_t count) {
+  Vector sums = zeros();
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vector x = load(values + i, count - i);
+    sums = hn::MulAdd(x, x, sums);
+  }
+  return sum_of_lanes(sums);
+}
+
+// Of exp(value - top), over the values that reach `floor`.
+template <class T>
+HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top,
+                                       float floor = -kInfinity) {
+  // Lanes are emptied now and then, lest a vocabulary's small terms vanish beside a large sum.
+  constexpr int64_t kBatch = 1024;
+  double total = 0;
+  for (int64_t first = 0; first < count; first += kBatch) {
+    Vector sums = zeros();
+    for (int64_t i = first; i < std::min(count, first + kBatch); i += kLanes) {
+      const Vector x = mask_past(load(values + i, count - i), count - i);
+      const Vector terms = hn::Exp(kFloats, hn::Sub(x, splat(top)));
+      sums = hn::Add(sums, hn::IfThenZeroElse(hn::Lt(x, splat(floor)), terms));
+    }
+    total += sum_of_lanes(sums);
+  }
+  return static_cast<float>(total);
+}
+
+HWY_INLINE float maximum(const float* values, int64_t count) {
+  Vector tops = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    tops = hn::Max(tops, mask_past(load(values + i, count - i), count - i));
+  }
+  return hn::ReduceMax(kFloats, tops);
+}
+
+HWY_NOINLINE inline void scale(float* values, int64_t count, float factor) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(hn::Mul(load(values + i, count - i), splat(factor)), values + i, count - i);
+  }
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE

@@ -1,0 +1,149 @@
+#include "plan/cpu_kernels.h"
+
+#include <string>
+
+#include "base/error.h"
+#include "plan/fuser.h"
+
+namespace strait {
+namespace {
+
+using namespace cpu;
+
+// The kernels find their scratch buffers by the order in which they are added here.
+class KernelChooser {
+ public:
+  KernelChooser(Plan& plan, const ScheduleOptions& options) : fuser_(plan), options_(options) {}
+
+  std::vector<Launch> choose() && {
+    while (!fuser_.done()) take_next();
+    return std::move(fuser_).launches();
+  }
+
+ private:
+  void take_next() {
+    if (const auto* project = fuser_.peek<op::Project>()) return take_project(*project);
+    if (const auto* up = fuser_.peek<op::ExpertsUp>()) return take_experts("experts_up", *up);
+    if (const auto* down = fuser_.peek<op::ExpertsDown>()) {
+      return take_experts("experts_down", *down);
+    }
+    if (const auto* attend = fuser_.peek<op::Attend>()) return take_attend(*attend);
+    if (const auto* sample = fuser_.peek<op::Sample>()) return take_sample(*sample);
+    if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
+      return take_gdn(*fuser_.peek<op::DeltaRule>(2));
+    }
+    if (fuser_.sees<op::Add, op::Norm>() &&
+        fuser_.peek<op::Add>()->out == fuser_.peek<op::Norm>(1)->x) {
+      return fuser_.take("add_norm", 2);
+    }
+    if (take<op::Embed>("embed") || take<op::Norm>("norm") || take<op::Add>("add") ||
+        take<op::SwiGlu>("swiglu") || take<op::Rotate>("rotate") || take<op::StoreKv>("store_kv") ||
+        take<op::SigmoidGate>("sigmoid_gate") || take<op::GatedNorm>("gated_norm") ||
+        take<op::Route>("route") || take<op::Combine>("combine") ||
+        take<op::SelectOutputs>("select_outputs")) {
+      return;
+    }
+    fail("the CPU has no kernel for a GDN op alone; record Convolve, DecayGates and DeltaRule");
+  }
+
+  template <class T>
+  bool take(std::string_view kernel) {
+    if (!fuser_.sees<T>()) return false;
+    fuser_.take(kernel, 1);
+    return true;
+  }
+
+  void take_project(const op::Project& project) {
+    const auto* swiglu = fuser_.peek<op::SwiGlu>(1);
+    const bool gated = swiglu != nullptr && project.segments.size() == 1 &&
+                       project.outs == std::vector{swiglu->gate, swiglu->up};
+    fuser_.take(gated ? "project_swiglu" : "project", gated ? 2 : 1);
+    add_product_tiles(project.outs.front());
+  }
+
+  template <class Experts>
+  void take_experts(std::string_view kernel, const Experts& experts) {
+    const int64_t choices = options_.limits.rows * fuser_.plan().values[experts.experts].width;
+    const int64_t groups = fuser_.plan().weights[experts.matrix].groups;
+    fuser_.take(kernel, 1);
+    add_product_tiles(experts.out);
+    add_indices(experts.out, "order", choices);
+    add_indices(experts.out, "ends", groups);
+    add_indices(experts.out, "blocks", std::min(groups, choices) + choices / kBlockRows + 1);
+  }
+
+  void take_attend(const op::Attend& attend) {
+    const int rows = options_.limits.rows;
+    const int queries =
+        std::min<int64_t>(kBlockRows, int64_t{rows} * attend.heads / attend.kv_heads);
+    const int stride = attention_sum_stride(attend.head_size);
+    const int depths = ceil_div(attend.head_size, kBlockDepth);
+    fuser_.take("attend", 1);
+    add_tile(attend.out, "operands", (depths + 1) * queries * kOperandStride);
+    add_tile(attend.out, "sums", queries * (kPageTokens + stride));
+    add_floats(attend.out, "parts", WideReason::kSplitSums,
+               int64_t{max_context_parts(options_.threads, attend.kv_heads)} *
+                   std::min(rows, kMaxShortRows) * attend.heads * stride);
+    add_indices(attend.out, "first_tasks", options_.limits.sequences + 1);
+    add_indices(attend.out, "first_parts", options_.limits.sequences + 1);
+  }
+
+  void take_gdn(const op::DeltaRule& rule) {
+    const op::DeltaShape& shape = rule.shape;
+    fuser_.take("gdn_step", 3);
+    add_tile(rule.out, "operands", kDeltaRows * (2 * shape.key_size + shape.value_size));
+    add_floats(rule.out, "draft_state", WideReason::kRecurrentState,
+               int64_t{options_.threads} * shape.key_size * kDeltaColumns);
+  }
+
+  void take_sample(const op::Sample& sample) {
+    const int64_t size = int64_t{sampling_threads(options_)} * fuser_.plan().vocabulary;
+    fuser_.take("sample", 1);
+    add_floats(sample.logits, "scores", WideReason::kLogits, size);
+    add_indices(sample.logits, "candidates", size);
+  }
+
+  void add_product_tiles(ValueId result) {
+    add_tile(result, "operands", kOperandRows * kOperandStride);
+    add_tile(result, "sums", kBlockRows * kSumStride);
+  }
+
+  // A buffer for each thread, on cache lines of its own.
+  void add_tile(ValueId result, std::string_view name, int64_t floats) {
+    add_floats(result, name, WideReason::kThreadTile,
+               options_.threads * round_up<int64_t>(floats, 16));
+  }
+
+  void add_floats(ValueId result, std::string_view name, WideReason reason, int64_t size) {
+    add(result, name, DType::kF32, reason, size);
+  }
+
+  void add_indices(ValueId result, std::string_view name, int64_t size) {
+    add(result, name, DType::kI32, WideReason::kNone, size);
+  }
+
+  void add(ValueId result, std::string_view name, DType dtype, WideReason reason, int64_t size) {
+    fuser_.add_scratch({.name = fuser_.plan().values[result].name + "." + std::string(name),
+                        .dtype = dtype,
+                        .extent = Extent::kOnce,
+                        .width = size,
+                        .reason = reason});
+  }
+
+  Fuser fuser_;
+  const ScheduleOptions& options_;
+};
+
+}  // namespace
+
+std::vector<Program> choose_cpu_kernels(Plan& plan, const ScheduleOptions& options) {
+  return {{options.limits.rows, KernelChooser(plan, options).choose()}};
+}
+
+int64_t cpu_weight_bytes(const Weight& weight) {
+  if (!weight.is_matrix) return weight.bytes();
+  return int64_t{weight.groups} * round_up(weight.rows, kPanelWidth) * round_up(weight.columns, 2) *
+         size_of(weight.dtype);
+}
+
+}  // namespace strait
