@@ -19,7 +19,9 @@ std::string read_prompt(const GenerateArguments& arguments) {
 TextRequest make_request(const ModelFiles& files, const GenerateArguments& arguments,
                          const std::string& prompt) {
   TextModel model(files.path);
-  if (arguments.raw) return model.continue_text(prompt, arguments.reply);
+  if (arguments.raw || (!arguments.system && !ChatTemplate::exists(files.path))) {
+    return model.continue_text(prompt, arguments.reply);
+  }
   std::vector<ChatMessage> messages;
   if (arguments.system) messages.push_back({"system", *arguments.system});
   messages.push_back({"user", prompt});

@@ -87,7 +87,7 @@ std::optional<std::string> template_in(const json& config) {
   return source->is_string() ? std::optional(source->get<std::string>()) : std::nullopt;
 }
 
-std::string read_source(const std::filesystem::path& folder, const json& config) {
+std::optional<std::string> read_source(const std::filesystem::path& folder, const json& config) {
   if (const auto path = folder / "chat_template.jinja"; std::filesystem::exists(path)) {
     std::ostringstream text;
     if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) {
@@ -96,10 +96,8 @@ std::string read_source(const std::filesystem::path& folder, const json& config)
     // An editor's byte-order mark is no part of the prompt.
     return text.str().substr(text.view().starts_with("\uFEFF") ? 3 : 0);
   }
-  if (auto source = template_in(config)) return *source;
-  if (auto source = template_in(read_if_present(folder / "chat_template.json"))) return *source;
-  fail("{} has no chat template; use an instruction-tuned model, or add chat_template.jinja",
-       folder.string());
+  if (auto source = template_in(config)) return source;
+  return template_in(read_if_present(folder / "chat_template.json"));
 }
 
 }  // namespace
@@ -119,7 +117,16 @@ ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
     const json& text = entry.is_object() ? member(entry, "content") : entry;
     if (name.ends_with("_token") && text.is_string()) tokens[name] = text;
   }
-  return ChatTemplate(read_source(folder, config), std::move(tokens));
+  const std::optional<std::string> source = read_source(folder, config);
+  if (!source) {
+    fail("{} has no chat template; use an instruction-tuned model, or add chat_template.jinja",
+         folder.string());
+  }
+  return ChatTemplate(*source, std::move(tokens));
+}
+
+bool ChatTemplate::exists(const std::filesystem::path& folder) {
+  return read_source(folder, read_if_present(folder / "tokenizer_config.json")).has_value();
 }
 
 MarkedText ChatTemplate::render(const ordered_json& messages, const ordered_json& variables) const {

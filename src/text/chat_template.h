@@ -38,6 +38,7 @@ class ChatTemplate {
   // From chat_template.jinja, else tokenizer_config.json, else chat_template.json. Fails when the
   // folder has no template, as base models may not.
   static ChatTemplate load(const std::filesystem::path& folder);
+  static bool exists(const std::filesystem::path& folder);
 
   const NamedTokens& named_tokens() const { return named_tokens_; }
 
