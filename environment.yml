@@ -2,7 +2,6 @@
 name: strait
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - gxx=14.3
   - cmake=4

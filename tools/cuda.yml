@@ -2,7 +2,6 @@
 name: strait-cuda
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - cuda-version=13.0
   - cuda-nvcc-impl=13.0  # nvcc without a second copy of g++

@@ -2,7 +2,7 @@
 
 envs=$root/.env
 
-# create_with_rattler FILE PREFIX
+# create_with_rattler PREFIX SPEC...
 create_with_rattler() {
   local client=$envs/rattler-0.30.0
   python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
@@ -19,18 +19,19 @@ create_with_rattler() {
       --target "$client.part" "py-rattler==${client##*-}" || return
     mv "$client.part" "$client"
   fi
-  PYTHONPATH=$client python3 "$root/tools/create_env.py" "$1" "$2"
+  PYTHONPATH=$client python3 "$root/tools/create_env.py" "$@"
 }
 
-# create_env FILE PREFIX. The user's own channels stay out, as their builds do not mix with these.
+# create_env FILE PREFIX. FILE ends with its dependencies, one a line. They are passed as arguments
+# because `conda env create` cannot leave out the user's own channels, whose builds do not mix with
+# conda-forge's.
 create_env() {
-  local client
-  if client=$(type -P micromamba || type -P mamba); then
-    "$client" create --yes --quiet --prefix "$2" --file "$1" --override-channels -c conda-forge
-  elif client=$(type -P conda || type -P "${CONDA_EXE:-conda}"); then
-    "$client" env create --quiet --prefix "$2" --file "$1"
+  local client specs
+  mapfile -t specs < <(sed -nE '/^dependencies:/,$ s/^ +- ([^ ]+).*/\1/p' "$1")
+  if client=$(type -P micromamba || type -P mamba || type -P "${CONDA_EXE:-conda}"); then
+    "$client" create --yes --quiet --prefix "$2" --override-channels -c conda-forge "${specs[@]}"
   else
-    create_with_rattler "$1" "$2"
+    create_with_rattler "$2" "${specs[@]}"
   fi
 }
 

@@ -3,6 +3,5 @@
 name: strait-gtest
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - gtest=1.18
