@@ -1,0 +1,144 @@
+"""Small random checkpoints, built and scored by transformers.
+
+folder = RandomModel("qwen3_5_moe", {"num_hidden_layers": 2}).save(tmp_path)
+expected = reference_logprobs(folder, random_tokens(100), torch.float32)
+"""
+
+import json
+import random
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 256
+
+# No two sizes are alike, so that one used in place of another shows.
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "eos_token_id": 5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e3},
+}
+_HYBRID = {
+    "num_hidden_layers": 5,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_DENSE = {"intermediate_size": 96}
+_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED = {"shared_expert_intermediate_size": 48}
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "patch_size": 2}
+
+FAMILIES = {
+    "qwen3_5": _COMMON | _HYBRID | _DENSE,
+    "qwen3_5_moe": _COMMON | _HYBRID | _MOE | _SHARED,
+    "qwen3_next": _COMMON | _HYBRID | _DENSE | _MOE | _SHARED,
+    "llama": _COMMON | _DENSE | {"num_attention_heads": 4},
+    "qwen2": _COMMON | _DENSE,
+    "qwen3": _COMMON | _DENSE,
+    "qwen3_moe": _COMMON | _DENSE | _MOE | {"norm_topk_prob": True},
+}
+
+
+@dataclass(frozen=True)
+class RandomModel:
+    family: str
+    config: dict = field(default_factory=dict)  # replaces keys of FAMILIES[family]
+    dtype: torch.dtype = torch.bfloat16
+    f32_tensors: tuple[str, ...] = ()  # endings of the names that are stored as F32 all the same
+    nested: bool = False  # with a text_config and a vision tower; qwen3_5 and qwen3_5_moe only
+    fused_experts: bool = True
+    shard_size: str = "1GB"
+    old_rope_keys: bool = False  # rope_theta and rope_scaling, as transformers 4 wrote them
+    seed: int = 0
+
+    def save(self, folder):
+        model = self._build()
+        self._randomise(model)
+        model.save_pretrained(
+            folder, max_shard_size=self.shard_size, save_original_format=not self.fused_experts
+        )
+        if self.old_rope_keys:
+            edit_json(folder / "config.json", _use_old_rope_keys)
+        return folder
+
+    def _build(self):
+        text = deepcopy(FAMILIES[self.family] | self.config)
+        if not self.nested:
+            suffix = "_text" if self.family.startswith("qwen3_5") else ""
+            config = AutoConfig.for_model(self.family + suffix, **text)
+            return AutoModelForCausalLM.from_config(config, dtype=self.dtype)
+        config = AutoConfig.for_model(
+            self.family,
+            text_config=text,
+            vision_config=_VISION | {"out_hidden_size": text["hidden_size"]},
+            tie_word_embeddings=text.get("tie_word_embeddings", False),
+        )
+        return AutoModelForImageTextToText.from_config(config, dtype=self.dtype)
+
+    def _randomise(self, model):
+        """The default initialisation leaves norms and biases neutral, which hides mistakes."""
+        generator = torch.Generator().manual_seed(self.seed)
+        zero_centred = "linear_num_key_heads" in FAMILIES[self.family]
+        for name, parameter in model.named_parameters():
+            values = torch.randn(parameter.shape, generator=generator)
+            if name.endswith("A_log"):  # so that some heads remember
+                values = torch.rand(parameter.shape, generator=generator) * 5 - 4
+            elif name.endswith("norm.weight"):
+                plain = not zero_centred or name.endswith("linear_attn.norm.weight")
+                values = 0.3 * values + plain
+            elif name.endswith("bias"):
+                values *= 0.3
+            elif name.endswith("embed_tokens.weight"):
+                # A small embedding drowns in the layers' updates, which makes the model chaotic and
+                # its rounding noise large. A large head gives all the probability to one token.
+                values *= 0.3 if model.config.tie_word_embeddings else 2
+            else:
+                values *= parameter.shape[-1] ** -0.5
+            dtype = torch.float32 if name.endswith(self.f32_tensors) else self.dtype
+            parameter.data = values.to(dtype)
+
+
+def _use_old_rope_keys(config):
+    scaling = config.pop("rope_parameters")
+    for key in scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
+        config[key] = scaling.pop(key)
+    scaling["type"] = scaling.pop("rope_type")
+    config["rope_scaling"] = None if scaling["type"] == "default" else scaling
+
+
+def edit_json(path, edit):
+    """Rewrites a JSON file after `edit` has changed its contents in place."""
+    contents = json.loads(path.read_text())
+    edit(contents)
+    path.write_text(json.dumps(contents))
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=count)
+
+
+def reference_logprobs(folder, tokens, dtype):
+    """What transformers, computing in `dtype`, gives each token after the first."""
+    nested = hasattr(AutoConfig.from_pretrained(folder), "text_config")
+    loader = AutoModelForImageTextToText if nested else AutoModelForCausalLM
+    # The default implementation of experts cannot take odd widths.
+    model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    ids = torch.tensor(tokens)
+    with torch.inference_mode():
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
