@@ -3,7 +3,9 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
+#include <cstdint>
 #include <string>
 
 #include "base/error.h"
@@ -49,14 +51,18 @@ void SplitPattern::split(std::string_view text,
                          const std::function<void(std::string_view)>& visit) const {
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+  // The usual patterns go over a run of spaces a few times, which the default limit is too low for.
+  const std::unique_ptr<pcre2_match_context, decltype(&pcre2_match_context_free)> context(
+      pcre2_match_context_create(nullptr), pcre2_match_context_free);
+  pcre2_set_match_limit(context.get(), std::min<size_t>(10'000'000 + 4 * text.size(), UINT32_MAX));
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
   for (size_t at = 0; at < text.size();) {
     const int found =
         pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
-                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
+                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
     if (found == PCRE2_ERROR_NOMATCH) return visit(text.substr(at));
     if (found < 0) {
-      fail("the tokenizer's pattern gave up on this text ({}); shorten its longest run of spaces",
+      fail("the tokenizer's pattern gave up on this text ({}); use the model's original tokenizer",
            error_text(found));
     }
     if (bounds[0] > at) visit(text.substr(at, bounds[0] - at));

@@ -40,7 +40,9 @@ void refuse_options(const json& step, std::string_view part,
                     std::initializer_list<const char*> options) {
   for (const char* option : options) {
     const json& value = member(step, option);
-    if (!value.is_null() && value != false && value != 0 && value != "") refuse(part, option);
+    const bool is_off =
+        value.is_string() ? value.get<std::string>().empty() : value == false || value == 0;
+    if (!value.is_null() && !is_off) refuse(part, option);
   }
 }
 

@@ -160,9 +160,10 @@ class Evaluator {
   Value evaluate(const Node& node, Scope& scope) {
     const Step step(*this, node);
     Value value = compute(node, scope);
-    if (value.is_string()) charge(value.text().size());
+    // A list that is only looked up is free, or messages|length in a loop would cost a square.
     const bool is_lookup =
         node.kind == Kind::kVariable || node.kind == Kind::kAttribute || node.kind == Kind::kItem;
+    if (value.is_string()) charge(value.weight());
     if (value.is_list() && !is_lookup) charge(kStepWork * value.list().size());
     return value;
   }

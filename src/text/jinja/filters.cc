@@ -97,10 +97,13 @@ Value to_int(const Value& subject, const Value& fallback) {
 List map(List items, const Arguments& arguments) {
   const bool by_attribute = arguments.positional.empty();
   const Arguments rest = after(1, arguments);
+  size_t weight = 0;
   for (Value& item : items) {
     item = by_attribute ? or_else(attribute_at(item, arguments.get(0, "attribute")),
                                   arguments.get(0, "default"))
                         : apply_filter(arguments.positional[0].str(), item, rest);
+    weight += item.weight();
+    check_weight(weight);
   }
   return items;
 }

@@ -9,6 +9,10 @@
 namespace strait::jinja {
 namespace {
 
+constexpr size_t kMaxItems = size_t{1} << 20;
+constexpr size_t kMaxWeight = size_t{128} << 20;
+constexpr uint32_t kItemWeight = 32;
+constexpr int kMaxValueDepth = 128;
 // Nearly every dict is this small, and quicker to scan than to hash.
 constexpr size_t kUnindexedEntries = 16;
 
@@ -20,6 +24,10 @@ void check_text_size(size_t bytes) {
 
 void check_item_count(size_t count) {
   if (count > kMaxItems) fail("a list passes the limit of {} items", kMaxItems);
+}
+
+void check_weight(size_t weight) {
+  if (weight > kMaxWeight) fail("a list or dict passes the limit of {} MiB", kMaxWeight >> 20);
 }
 
 Value::Value(Kind kind, std::shared_ptr<void> object) : kind_(kind), object_(std::move(object)) {}
@@ -46,7 +54,9 @@ Value Value::of_float(double value) {
 
 Value Value::of_text(MarkedText text) {
   check_text_size(text.size());
-  return Value(Kind::kString, std::make_shared<MarkedText>(std::move(text)));
+  Value result(Kind::kString, std::make_shared<MarkedText>(std::move(text)));
+  result.weight_ = result.text().size();
+  return result;
 }
 
 Value Value::of_string(std::string_view text, Origin origin) {
@@ -72,7 +82,6 @@ Value Value::of_dict(Dict entries) {
 Value Value::of_namespace(Dict entries) {
   Value result = of_dict(std::move(entries));
   result.kind_ = Kind::kNamespace;
-  result.depth_ = kMaxValueDepth;  // nothing can hold it, so no value can come to hold itself
   return result;
 }
 
@@ -89,9 +98,12 @@ Value Value::of_macro(const Node& definition) {
 }
 
 void Value::nest(const Value& inner) {
+  // Otherwise a value could come to hold itself.
   if (inner.kind_ == Kind::kNamespace) fail("a namespace cannot be put inside another value");
   if (inner.depth_ >= kMaxValueDepth) fail("values nest deeper than {} levels", kMaxValueDepth);
-  depth_ = std::max(depth_, inner.depth_ + 1);
+  depth_ = std::max<uint8_t>(depth_, inner.depth_ + 1);
+  weight_ += inner.weight_ + kItemWeight;
+  check_weight(weight_);
 }
 
 bool Value::truthy() const {

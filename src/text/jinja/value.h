@@ -15,8 +15,6 @@
 namespace strait::jinja {
 
 inline constexpr size_t kMaxTextBytes = size_t{32} << 20;
-inline constexpr size_t kMaxItems = size_t{1} << 20;
-inline constexpr int kMaxValueDepth = 128;
 
 class Value;
 class Dict;
@@ -65,6 +63,9 @@ class Value {
   bool is_iterable() const { return !is_defined() || is_string() || is_list() || is_dict(); }
   bool truthy() const;
   std::string_view type_name() const;
+  // Bytes of text, and 32 for each item, at any depth. What is shared counts each time, as it does
+  // when it is printed or compared.
+  size_t weight() const { return weight_; }
 
   // Each fails on a value of another kind.
   int64_t integer() const;
@@ -87,7 +88,8 @@ class Value {
   void nest(const Value& inner);
 
   Kind kind_ = Kind::kUndefined;
-  int depth_ = 0;
+  uint8_t depth_ = 0;
+  uint32_t weight_ = 0;
   union {
     int64_t integer_ = 0;
     double float_;
@@ -126,5 +128,6 @@ struct Arguments {
 
 void check_text_size(size_t bytes);
 void check_item_count(size_t count);
+void check_weight(size_t weight);
 
 }  // namespace strait::jinja
