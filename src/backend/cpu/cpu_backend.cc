@@ -15,16 +15,6 @@ namespace strait {
 namespace cpu {
 namespace {
 
-void choose_instruction_set() {
-  int64_t targets = hwy::SupportedTargets();
-  if (HWY_ARCH_X86 && (targets & HWY_AVX2) == 0) {
-    fail("this processor lacks AVX2, which the CPU kernels need; use a newer machine");
-  }
-  // Highway offers Zen 4's BF16 target on AMD alone, but Sapphire Rapids has all that it uses.
-  if ((targets & HWY_AVX3_SPR) != 0) targets |= HWY_AVX3_ZEN4;
-  hwy::GetChosenTarget().Update(targets);
-}
-
 // Runs each step as it is submitted, and keeps the results until they are collected.
 class CpuBackend final : public Backend {
  public:
@@ -126,8 +116,21 @@ class CpuBackend final : public Backend {
 }  // namespace
 }  // namespace cpu
 
+std::vector<int64_t> cpu_instruction_sets() {
+  int64_t supported = hwy::SupportedTargets();
+  // Highway offers Zen 4's BF16 target on AMD alone, but Sapphire Rapids has all that it uses.
+  if ((supported & HWY_AVX3_SPR) != 0) supported |= HWY_AVX3_ZEN4;
+  std::vector<int64_t> sets;
+  for (int64_t left = supported & cpu::kCompiledTargets; left != 0; left &= left - 1) {
+    sets.push_back(left & -left);
+  }
+  return sets;
+}
+
 std::unique_ptr<Backend> make_cpu_backend(const Schedule& schedule, const TensorSource* source) {
-  cpu::choose_instruction_set();
+  const std::vector<int64_t> sets = cpu_instruction_sets();
+  if (sets.empty()) fail("this processor lacks AVX2, which Strait needs; use a newer machine");
+  hwy::GetChosenTarget().Update(sets.front());
   return std::make_unique<cpu::CpuBackend>(schedule, source);
 }
 

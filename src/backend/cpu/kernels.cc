@@ -73,6 +73,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strait::cpu {
 
+const int64_t kCompiledTargets = HWY_TARGETS;
+
 HWY_EXPORT(kernel_for);
 HWY_EXPORT(ceilings);
 

@@ -8,6 +8,9 @@
 
 namespace strait::cpu {
 
+// The Highway targets that the kernels are compiled for.
+extern const int64_t kCompiledTargets;
+
 using Kernel = void (*)(const Context&, const Launch&);
 
 // The kernel of this name for a model dtype, in the instruction set that Highway has chosen.

@@ -19,7 +19,13 @@ HWY_INLINE void multiply_add(const Vector (&weights)[kVectors], const float* x,
   for (int row = 0; row < kRows; ++row) {
     const Vector operand = splat(x[row * kOperandStride]);
     HWY_UNROLL(8)
-    for (int v = 0; v < kVectors; ++v) sums[row][v] = hn::MulAdd(weights[v], operand, sums[row][v]);
+    for (int v = 0; v < kVectors; ++v) {
+      sums[row][v] = hn::MulAdd(weights[v], operand, sums[row][v]);
+#if HWY_TARGET == HWY_AVX2
+      // Keeps each sum in its register. Left alone, GCC moves them about and spills some.
+      asm("" : "+x"(sums[row][v].raw));
+#endif
+    }
   }
 }
 
