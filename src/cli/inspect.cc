@@ -130,6 +130,13 @@ std::string describe_memory(const Inspection& found) {
                              format_bytes(*found.budget), limits.context);
 }
 
+// A merged weight's name lists all its parts. The table shows the first, and counts the others.
+std::string short_name(std::string_view name) {
+  const std::string first = without_layer(name.substr(0, name.find('+')));
+  const auto others = std::ranges::count(name, '+');
+  return others == 0 ? first : fmt::format("{} +{}", first, others);
+}
+
 // One line for the entries that differ only in their layer, with their bytes summed.
 std::string describe_ledger(const Ledger& ledger) {
   struct Line {
@@ -161,7 +168,7 @@ std::string describe_ledger(const Ledger& ledger) {
     if (const auto reason = reasons.find(entry->reason); reason != reasons.end()) {
       dtype += fmt::format(" [{}]", std::distance(reasons.begin(), reason) + 1);
     }
-    rows.push_back({without_layer(entry->name), std::to_string(count), std::string(entry->kind),
+    rows.push_back({short_name(entry->name), std::to_string(count), std::string(entry->kind),
                     dtype, fmt::to_string(fmt::join(entry->shape, "x")), traffic(written),
                     traffic(read), entry->kernel});
   }
