@@ -28,11 +28,18 @@ bool all_finite(reference::Floats row) {
   return std::ranges::all_of(row, [](float element) { return std::isfinite(element); });
 }
 
+bool contains(const std::vector<ValueId>& ids, ValueId id) {
+  return std::ranges::count(ids, id) > 0;
+}
+
 // Whatever stays on the chip is rounded unseen, and passes its error on.
 double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
+  const auto makes_it = [&](const Op& op) { return contains(operands_of(op).writes, id); };
+  const bool inputs_seen =
+      std::ranges::all_of(operands_of(*std::ranges::find_if(launch.ops, makes_it)).reads,
+                          [&](ValueId input) { return contains(launch.loads, input); });
   const DType dtype = plan.values[id].dtype;
-  const bool alone = launch.ops.size() == 1 || dtype == DType::kI32;
-  return tolerance(alone ? dtype : plan.dtype,
+  return tolerance(inputs_seen || dtype == DType::kI32 ? dtype : plan.dtype,
                    launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
 }
 
@@ -81,7 +88,7 @@ void CheckedRun::check_value(ValueId id, Table& want) {
   const StepShape shape = shape_of(records_.back().step);
   Table got;
   for (const Launch& launch : schedule_.program_for(shape.rows()).launches) {
-    if (want.rows == 0 || std::ranges::count(launch.stores, id) == 0) continue;
+    if (want.rows == 0 || !contains(launch.stores, id)) continue;
     if (got.data.empty()) {
       got = want;
       got.data = read_value(*backend_, schedule_, shape, id);
