@@ -30,7 +30,7 @@ class KernelChooser {
     if (const auto* attend = fuser_.peek<op::Attend>()) return take_attend(*attend);
     if (const auto* sample = fuser_.peek<op::Sample>()) return take_sample(*sample);
     if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
-      return take_gdn(*fuser_.peek<op::DeltaRule>(2));
+      return take_gdn(fuser_.peek<op::Convolve>()->taps, *fuser_.peek<op::DeltaRule>(2));
     }
     if (fuser_.sees<op::Add, op::Norm>() &&
         fuser_.peek<op::Add>()->out == fuser_.peek<op::Norm>(1)->x) {
@@ -88,10 +88,10 @@ class KernelChooser {
     add_indices(attend.out, "first_parts", options_.limits.sequences + 1);
   }
 
-  void take_gdn(const op::DeltaRule& rule) {
+  void take_gdn(int taps, const op::DeltaRule& rule) {
     const op::DeltaShape& shape = rule.shape;
     fuser_.take("gdn_step", 3);
-    add_tile(rule.out, "operands", kDeltaRows * (2 * shape.key_size + shape.value_size));
+    add_tile(rule.out, "operands", (3 * (kDeltaRows + taps) + taps) * delta_stride(shape));
     add_floats(rule.out, "draft_state", WideReason::kRecurrentState,
                int64_t{options_.threads} * shape.key_size * kDeltaColumns);
   }

@@ -37,6 +37,10 @@ inline constexpr int kOperandRows = 128;
 inline constexpr int kDeltaRows = 32;
 inline constexpr int kDeltaColumns = 32;
 
+constexpr int delta_stride(const op::DeltaShape& shape) {
+  return round_up(std::max(shape.key_size, shape.value_size), 16);
+}
+
 // A head's running attention: its weighted values, then the highest score and the weights' sum.
 constexpr int attention_sum_stride(int head_size) { return round_up(head_size, kPanelWidth) + 16; }
 

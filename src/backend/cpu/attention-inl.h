@@ -31,7 +31,7 @@ class HeadPage {
     const bool opens_pair = kTogether == 2 && token % 2 == 0;
     for (int first = 0; first < size_; first += kPanelWidth) {
       const int width = value_width(first);
-      T* values = value_panel(first) + panel_index(kDType<T>, 0, token, width);
+      T* values = value_panel(first) + interleaved_index(kDType<T>, 0, token, width);
       if (opens_pair) std::memset(static_cast<void*>(values), 0, 2 * width * sizeof(T));
       for (int i = 0; i < width; ++i) values[i * kTogether] = value[first + i];
     }
@@ -138,6 +138,15 @@ class Attention {
                stride_;
   }
 
+  // A panel of the cache has its two strips side by side within each term.
+  static Tile tile_of(const T* panel, int width, const T* upcoming) {
+    return {.weights = panel,
+            .strip_bytes = kStripWidth * Layout::kTerms * sizeof(T),
+            .term_bytes = width * static_cast<int>(sizeof(T)),
+            .columns = kPanelWidth,
+            .upcoming = (upcoming - panel) * static_cast<int64_t>(sizeof(T))};
+  }
+
   void divide_work() {
     int64_t short_pages = 0;
     for (int index = 0; index < context_.shape.short_sequences; ++index) {
@@ -202,15 +211,14 @@ class Attention {
       }
       const T* next_keys = page_at(std::min(index + 1, end_page - 1)).key_panel(0);
       for (int element = 0; element < size_; element += kPanelWidth) {
-        multiply_rows<Layout>({.panel = page.value_panel(element),
-                               .depth = round_up(tokens, Layout::kTerms),
-                               .operands = weights,
-                               .sums = sums + element,
-                               .sum_stride = stride_,
-                               .resume = true,
-                               .upcoming = next_keys + element * kPageTokens,
-                               .width = page.value_width(element)},
-                              queries.count);
+        Tile tile = tile_of(page.value_panel(element), page.value_width(element),
+                            next_keys + element * kPageTokens);
+        tile.depth = round_up(tokens, Layout::kTerms);
+        tile.operands = weights;
+        tile.sums = sums + element;
+        tile.sum_stride = stride_;
+        tile.resume = true;
+        multiply_rows<Layout>(tile, queries.count);
       }
     }
   }
@@ -220,15 +228,14 @@ class Attention {
     const int depth = page.key_depth();
     for (int token = 0; token < tokens; token += kPanelWidth) {
       for (int term = 0; term == 0 || term < depth; term += kBlockDepth) {
-        multiply_rows<Layout>(
-            {.panel = page.key_panel(token) + term * kPanelWidth,
-             .depth = std::min(kBlockDepth, depth - term),
-             .operands = staged + term / kBlockDepth * queries.count * kOperandStride,
-             .sums = scores + token,
-             .sum_stride = kPageTokens,
-             .resume = term > 0,
-             .upcoming = page.value_panel(0) + token * depth + term * kPanelWidth},
-            queries.count);
+        Tile tile = tile_of(page.key_panel(token) + term * kPanelWidth, kPanelWidth,
+                            page.value_panel(0) + token * depth + term * kPanelWidth);
+        tile.depth = std::min(kBlockDepth, depth - term);
+        tile.operands = staged + term / kBlockDepth * queries.count * kOperandStride;
+        tile.sums = scores + token;
+        tile.sum_stride = kPageTokens;
+        tile.resume = term > 0;
+        multiply_rows<Layout>(tile, queries.count);
       }
     }
     for (int i = 0; depth < size_ && i < queries.count; ++i) {

@@ -27,7 +27,9 @@ inline double read_rate(Pool& pool, std::span<const std::byte> memory) {
     for (size_t line = 0; line < lines; ++line) {
       HWY_UNROLL(4)
       for (size_t stream = 0; stream < kStreams; ++stream) {
-        sum += static_cast<int>(first[(stream * lines + line) * kLineBytes]);
+        const std::byte* address = first + (stream * lines + line) * kLineBytes;
+        hwy::Prefetch(address + kStreamLead);
+        sum += static_cast<int>(*address);
       }
     }
     hwy::PreventElision(sum);
@@ -45,7 +47,12 @@ double multiply_rate(Pool& pool) {
     HWY_ALIGN const typename Layout::Element panel[kDepth * kPanelWidth] = {};
     HWY_ALIGN const typename Layout::Operand operands[kTileRows * kOperandStride] = {};
     HWY_ALIGN float sums[kTileRows * kPanelWidth] = {};
-    const Tile tile{panel, kDepth, operands, sums, kPanelWidth, true, panel};
+    constexpr int kTermBytes = kStripWidth * sizeof(panel[0]);
+    const Tile tile{panel,      kDepth * kTermBytes,
+                    kTermBytes, kPanelWidth,
+                    kDepth,     operands,
+                    sums,       kPanelWidth,
+                    true,       0};
     for (int repeat = 0; repeat < 2 * kRepeats; ++repeat) multiply_rows<Layout>(tile, kTileRows);
     hwy::PreventElision(sums[0]);
   });

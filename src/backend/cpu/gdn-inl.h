@@ -1,38 +1,38 @@
 // Convolve, DecayGates and DeltaRule in one kernel, recurrent for every length: the state's columns
-// are independent, so a strip of them stays in the L1 cache through many rows.
+// are independent, so a band of them stays in the L1 cache through many rows.
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-// A head's state is stored strip by strip, each as key_size rows of this many columns or fewer.
-inline constexpr int kStripColumns = 2 * kLanes;
-static_assert(kStripColumns <= kDeltaColumns);
+// A head's state is stored band by band, each as key_size rows of this many columns or fewer.
+inline constexpr int kBandColumns = 2 * kLanes;
+static_assert(kBandColumns <= kDeltaColumns);
 
-struct StripVectors {
+struct BandVectors {
   Vector low;
   Vector high;
 };
 
-// One strip of a state. kWhole says that it is kStripColumns wide.
+// One band of a state. kWhole says that it is kBandColumns wide.
 template <bool kWhole>
-struct Strip {
+struct Band {
   int keys;
   int columns;
 
-  HWY_INLINE int width() const { return kWhole ? kStripColumns : columns; }
-  HWY_INLINE StripVectors get(const float* row) const {
+  HWY_INLINE int width() const { return kWhole ? kBandColumns : columns; }
+  HWY_INLINE BandVectors get(const float* row) const {
     return {load(row, width()), load(row + kLanes, width() - kLanes)};
   }
-  HWY_INLINE void put(StripVectors values, float* row) const {
+  HWY_INLINE void put(BandVectors values, float* row) const {
     store(values.low, row, width());
     store(values.high, row + kLanes, width() - kLanes);
   }
-  static HWY_INLINE StripVectors multiply_add(StripVectors a, float b, StripVectors sum) {
+  static HWY_INLINE BandVectors multiply_add(BandVectors a, float b, BandVectors sum) {
     return {hn::MulAdd(a.low, splat(b), sum.low), hn::MulAdd(a.high, splat(b), sum.high)};
   }
 
   // S'k
-  HWY_INLINE StripVectors recall(const float* state, const float* k) const {
-    StripVectors sum{zeros(), zeros()};
+  HWY_INLINE BandVectors recall(const float* state, const float* k) const {
+    BandVectors sum{zeros(), zeros()};
     for (int i = 0; i < keys; ++i) sum = multiply_add(get(state + i * width()), k[i], sum);
     return sum;
   }
@@ -41,17 +41,17 @@ struct Strip {
   // before the call and for `next_k` after it, so each row makes one pass over the state.
   HWY_INLINE void update(const float* from, float* to, const float* q, const float* k,
                          const float* next_k, float decay, float beta, float* value,
-                         StripVectors& recalled, const float* upcoming) const {
-    const StripVectors error = multiply_add(recalled, -decay, get(value));
-    const StripVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
-    StripVectors out{zeros(), zeros()};
+                         BandVectors& recalled, const float* upcoming) const {
+    const BandVectors error = multiply_add(recalled, -decay, get(value));
+    const BandVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
+    BandVectors out{zeros(), zeros()};
     recalled = out;
     for (int i = 0; i < keys; ++i) {
-      for (int line = 0; line < kStripColumns; line += kLineBytes / sizeof(float)) {
+      for (int line = 0; line < kBandColumns; line += kLineBytes / sizeof(float)) {
         hwy::Prefetch(upcoming + i * width() + line);
       }
-      const StripVectors old = get(from + i * width());
-      const StripVectors state = multiply_add(
+      const BandVectors old = get(from + i * width());
+      const BandVectors state = multiply_add(
           delta, k[i], {hn::Mul(old.low, splat(decay)), hn::Mul(old.high, splat(decay))});
       put(state, to + i * width());
       out = multiply_add(state, q[i], out);
@@ -74,17 +74,17 @@ struct DeltaRows {
 };
 
 template <bool kWhole>
-HWY_NOINLINE void advance_strip(const DeltaRows& rows, int column, int columns, float* state,
-                                float* draft_state, float* saved) {
-  const Strip<kWhole> strip{static_cast<int>(rows.k.width), columns};
-  const int size = strip.keys * columns;
-  StripVectors recalled = strip.recall(state, rows.k[0]);
+HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, float* state,
+                               float* draft_state, float* saved) {
+  const Band<kWhole> band{static_cast<int>(rows.k.width), columns};
+  const int size = band.keys * columns;
+  BandVectors recalled = band.recall(state, rows.k[0]);
   const float* from = state;
   for (int row = 0; row < rows.count; ++row) {
     float* to = row < rows.first_draft ? state : draft_state;
     const bool last = row + 1 == rows.count;
-    strip.update(from, to, rows.q[row], rows.k[row], rows.k[last ? row : row + 1], rows.decays[row],
-                 rows.betas[row], rows.v[row] + column, recalled, last ? state + size : to);
+    band.update(from, to, rows.q[row], rows.k[row], rows.k[last ? row : row + 1], rows.decays[row],
+                rows.betas[row], rows.v[row] + column, recalled, last ? state + size : to);
     if (row + 1 == rows.save_after) convert(to, size, saved);
     from = to;
   }
@@ -147,29 +147,30 @@ class GdnTask {
   void advance(int first, int count) const {
     const int key_size = shape_.key_size;
     const int value_size = shape_.value_size;
+    const int64_t stride = delta_stride(shape_);
+    const int64_t part = (kDeltaRows + conv_.taps) * stride;
     DeltaRows rows{.count = count,
                    .first_draft = first_draft_ - first,
                    .save_after = sequence_.save_after > 0
                                      ? sequence_.position + sequence_.save_after - first
                                      : 0,
-                   .q = {operands_, key_size, key_size},
-                   .k = {operands_ + kDeltaRows * key_size, key_size, key_size},
-                   .v = {operands_ + 2 * kDeltaRows * key_size, value_size, value_size}};
+                   .q = {operands_, stride, key_size},
+                   .k = {operands_ + part, stride, key_size},
+                   .v = {operands_ + 2 * part, stride, value_size}};
+    const Table<float> taps{operands_ + 3 * part, stride};
+    prepare_channels(first, count, q_channel(), taps, rows.q);
+    prepare_channels(first, count, k_channel(), taps, rows.k);
     constexpr float kEpsilon = 1e-6F;
     for (int row = 0; row < count; ++row) {
       float* q = rows.q[row];
       float* k = rows.k[row];
-      prepare_channels(first + row, q_channel(), key_size, q);
-      prepare_channels(first + row, k_channel(), key_size, k);
       scale(q, key_size,
             1 / std::sqrt((sum_of_squares(q, key_size) + kEpsilon) * static_cast<float>(key_size)));
       scale(k, key_size, 1 / std::sqrt(sum_of_squares(k, key_size) + kEpsilon));
     }
     const Table<T> out = context_.table<T>(rule_.out);
     for (int head = key_head_ * group(); head < (key_head_ + 1) * group(); ++head) {
-      for (int row = 0; row < count; ++row) {
-        prepare_channels(first + row, v_channel(head), value_size, rows.v[row]);
-      }
+      prepare_channels(first, count, v_channel(head), taps, rows.v);
       prepare_gates(first, head, rows);
       advance_head(rows, head, first == 0);
       for (int row = std::max(sequence_.position - first, 0); row < count; ++row) {
@@ -180,41 +181,63 @@ class GdnTask {
 
   void advance_head(const DeltaRows& rows, int head, bool afresh) const {
     const Table<float> states = context_.table<float>(rule_.state);
-    for (int column = 0; column < shape_.value_size; column += kStripColumns) {
-      const int columns = std::min(kStripColumns, shape_.value_size - column);
+    for (int column = 0; column < shape_.value_size; column += kBandColumns) {
+      const int columns = std::min(kBandColumns, shape_.value_size - column);
       const int64_t offset = int64_t{head * shape_.value_size + column} * shape_.key_size;
       float* state = states[sequence_.slot] + offset;
       float* saved = rows.save_after > 0 ? states[sequence_.save_slot] + offset : nullptr;
       if (afresh) std::fill_n(state, columns * shape_.key_size, 0.0F);
-      const auto advance = columns == kStripColumns ? advance_strip<true> : advance_strip<false>;
+      const auto advance = columns == kBandColumns ? advance_band<true> : advance_band<false>;
       advance(rows, column, columns, state, draft_state_, saved);
     }
   }
 
-  // The convolution's result at a position of this step, or at an accepted draft's.
-  HWY_NOINLINE void prepare_channels(int position, int channel, int count, float* out) const {
-    const auto pending = [&] {
-      return context_.table<T>(rule_.pending_qkv)[sequence_.slot] +
-             position % rule_.ring * shape_.channels() + channel;
+  // The convolution's results at `count` positions: accepted drafts', and then this step's.
+  void prepare_channels(int first, int count, int channel, const Table<float>& taps,
+                        const Table<float>& out) const {
+    const Table<T> pending = context_.table<T>(rule_.pending_qkv);
+    const auto pending_at = [&](int row) {
+      return pending[sequence_.slot] + (first + row) % rule_.ring * shape_.channels() + channel;
     };
-    if (position < sequence_.position) return convert(pending(), count, out);
+    const int replayed = std::clamp(sequence_.position - first, 0, count);
+    for (int row = 0; row < replayed; ++row) convert(pending_at(row), out.width, out[row]);
+    convolve(first + replayed, count - replayed, channel, taps,
+             {out[replayed], out.stride, out.width});
+    const Table<T> kept = context_.table<T>(conv_.out);
+    for (int row = replayed; row < count; ++row) {
+      if (first + row >= first_draft_) convert(out[row], out.width, pending_at(row));
+      if (kept) convert(out[row], out.width, kept[row_at(first + row)] + channel);
+    }
+  }
+
+  // Stages the inputs, from taps - 1 positions before `first`, in the rows that results replace.
+  HWY_NOINLINE void convolve(int first, int count, int channel, Table<float> taps,
+                             Table<float> out) const {
     const SmallWeight weight = context_.small_weight(conv_.weight);
-    const int first_tap = std::max(conv_.taps - 1 - position, 0);
-    for (int tap = first_tap; tap < conv_.taps; ++tap) {
-      const T* x = input_at(position - (conv_.taps - 1) + tap) + channel;
+    const int tap_count = conv_.taps;
+    for (int tap = 0; tap < tap_count; ++tap) {
       const int64_t weights = tap * shape_.channels() + channel;
-      for (int i = 0; i < count; i += kLanes) {
-        const int left = count - i;
-        const Vector sum = tap == first_tap ? zeros() : load(out + i, left);
-        store(hn::MulAdd(load(weight, weights + i, left), load(x + i, left), sum), out + i, left);
+      for (int i = 0; i < out.width; i += kLanes)
+        store(load(weight, weights + i, out.width - i), taps[tap] + i);
+    }
+    for (int row = 0; row < count + tap_count - 1; ++row) {
+      const int position = first - (tap_count - 1) + row;
+      const T* x = position < 0 ? nullptr : input_at(position) + channel;
+      for (int i = 0; i < out.width; i += kLanes) {
+        store(x == nullptr ? zeros() : load(x + i, out.width - i), out[row] + i);
       }
     }
-    for (int i = 0; i < count; i += kLanes) {
-      store(rounded<T>(silu(load(out + i, count - i))), out + i, count - i);
-    }
-    if (position >= first_draft_) convert(out, count, pending());
-    if (const Table<T> kept = context_.table<T>(conv_.out)) {
-      convert(out, count, kept[row_at(position)] + channel);
+    for (int row = 0; row < count; ++row) {
+      for (int i = 0; i < out.width; i += kLanes) {
+        Vector sum = zeros();
+        for (int tap = 0; tap < tap_count; ++tap) {
+          sum = hn::MulAdd(load(taps[tap] + i), load(out[row + tap] + i), sum);
+        }
+        store(sum, out[row] + i);
+      }
+      // Apart, the two loops are short enough for several vectors to be in flight.
+      for (int i = 0; i < out.width; i += kLanes)
+        store(rounded<T>(silu(load(out[row] + i))), out[row] + i);
     }
   }
 

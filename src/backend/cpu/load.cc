@@ -23,13 +23,13 @@ void transpose(int unit, const std::byte* source, int64_t rows, int64_t columns,
   (unit == 2 ? transpose_units<2> : transpose_units<4>)(source, rows, columns, target);
 }
 
-void load_panel(const Weight& weight, const TensorSource* source, const PackedMatrix& matrix,
-                int group, int panel, std::vector<std::byte>& buffer) {
+void load_strip(const Weight& weight, const TensorSource* source, const PackedMatrix& matrix,
+                int group, int strip, std::vector<std::byte>& buffer) {
   const int64_t stride = int64_t{matrix.depth} * size_of(weight.dtype);
-  const int64_t first = int64_t{group} * weight.rows + panel * kPanelWidth;
-  const int rows = std::min(kPanelWidth, weight.rows - panel * kPanelWidth);
-  buffer.resize(kPanelWidth * stride);
-  if (rows == kPanelWidth && stride == weight.row_bytes()) {
+  const int64_t first = int64_t{group} * weight.rows + strip * kStripWidth;
+  const int rows = std::min(kStripWidth, weight.rows - strip * kStripWidth);
+  buffer.resize(kStripWidth * stride);
+  if (rows == kStripWidth && stride == weight.row_bytes()) {
     read_rows(weight, source, first, rows, buffer.data());
   } else {
     std::ranges::fill(buffer, std::byte{0});
@@ -38,18 +38,18 @@ void load_panel(const Weight& weight, const TensorSource* source, const PackedMa
     }
   }
   const int together = terms_together(weight.dtype);
-  transpose(together * size_of(weight.dtype), buffer.data(), kPanelWidth, matrix.depth / together,
-            matrix.panel(group, panel));
+  transpose(together * size_of(weight.dtype), buffer.data(), kStripWidth, matrix.depth / together,
+            matrix.strip(group, strip));
 }
 
 void load_matrix(const Weight& weight, const TensorSource* source, Pool& pool,
                  const PackedMatrix& matrix) {
   std::vector<std::vector<std::byte>> buffers(pool.threads());
   std::vector<std::exception_ptr> errors(pool.threads());
-  pool.run(weight.groups * matrix.panels, [&](int task, int thread) {
+  pool.run(weight.groups * matrix.strips, [&](int task, int thread) {
     if (errors[thread]) return;
     try {
-      load_panel(weight, source, matrix, task / matrix.panels, task % matrix.panels,
+      load_strip(weight, source, matrix, task / matrix.strips, task % matrix.strips,
                  buffers[thread]);
     } catch (...) {
       errors[thread] = std::current_exception();

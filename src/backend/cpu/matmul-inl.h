@@ -2,6 +2,8 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
+inline constexpr int kStreamLead = 768;  // bytes
+
 // Rows that one matrix multiplies together: entries first to first + rows of Product::order.
 struct Block {
   int group;
@@ -107,19 +109,28 @@ class ProductTask {
   // Terms first to end of the panels that hold the task's columns, from `matrix_row` on.
   void multiply(int matrix_row, int first, int end, float* sums) {
     const PackedMatrix& matrix = product_.matrix;
-    const int end_panel = ceil_div(matrix_row + columns_, kPanelWidth);
-    for (int panel = matrix_row / kPanelWidth; panel < end_panel; ++panel, sums += kPanelWidth) {
-      const std::byte* weights = matrix.panel(block_.group, panel);
+    const int first_strip = matrix_row / kPanelWidth * 2;
+    const int columns = round_up(matrix_row % kPanelWidth + columns_, kPanelWidth);
+    // A single row waits on memory alone, and four streams are faster than two.
+    const int widest = block_.rows == 1 ? 2 * kPanelWidth : kPanelWidth;
+    for (int column = 0; column < columns; column += widest) {
+      const std::byte* weights = matrix.strip(block_.group, first_strip + column / kStripWidth);
       const auto* operands = reinterpret_cast<const std::byte*>(operands_);
       for (int term = first; term < end; term += kBlockDepth) {
-        const int next = term + kBlockDepth < end ? term + kBlockDepth : matrix.depth + first;
-        multiplier_.multiply({.panel = weights + term * matrix.term_bytes,
+        // One tile prefetches just ahead of itself; several fetch all that the next ones need.
+        const int next = term + kBlockDepth < end ? term + kBlockDepth : 2 * matrix.depth + first;
+        const int upcoming =
+            block_.rows > kTileRows ? (next - term) * matrix.term_bytes : kStreamLead;
+        multiplier_.multiply({.weights = weights + term * matrix.term_bytes,
+                              .strip_bytes = matrix.strip_bytes(),
+                              .term_bytes = matrix.term_bytes,
+                              .columns = std::min(widest, columns - column),
                               .depth = std::min(kBlockDepth, end - term),
                               .operands = operands,
-                              .sums = sums,
+                              .sums = sums + column,
                               .sum_stride = kSumStride,
                               .resume = term > 0,
-                              .upcoming = weights + next * matrix.term_bytes},
+                              .upcoming = upcoming},
                              block_.rows);
         operands += block_.rows * kOperandStride * multiplier_.operand_bytes;
       }
@@ -169,8 +180,10 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
       ProductTask<T>::staged_depth(ceil_div(product.entries, blocks)) >= product.matrix.depth;
   const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 2);
   const int panels = ceil_div(product.columns(), kPanelWidth);
-  const int task_columns = kPanelWidth * std::clamp(panels * blocks / wanted_tasks, 1,
-                                                    kTaskPanels / (product.gated ? 2 : 1));
+  const int pairs =
+      std::clamp(panels * blocks / wanted_tasks / 2, 1, kTaskPanels / (product.gated ? 4 : 2));
+  const bool scarce = panels * blocks < 4 * context.pool.threads();
+  const int task_columns = (scarce ? 1 : 2 * pairs) * kPanelWidth;
   const int ranges = ceil_div(product.columns(), task_columns);
 
   // The last float of a thread's operands is padding, and notes which block they hold.

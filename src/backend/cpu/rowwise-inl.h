@@ -192,10 +192,10 @@ void look_up(const Weight& table, const PackedMatrix& packed, int token, T* out)
     const W* row = reinterpret_cast<const W*>(packed.data) + int64_t{token} * table.columns;
     return convert(row, table.columns, out);
   }
-  const W* panel = reinterpret_cast<const W*>(packed.panel(0, token / kPanelWidth));
+  const W* strip = reinterpret_cast<const W*>(packed.strip(0, token / kStripWidth));
   for (int term = 0; term < table.columns; ++term) {
-    out[term] =
-        hwy::ConvertScalarTo<T>(to_float(panel[panel_index(kDType<W>, token % kPanelWidth, term)]));
+    const W value = strip[interleaved_index(kDType<W>, token % kStripWidth, term, kStripWidth)];
+    out[term] = hwy::ConvertScalarTo<T>(to_float(value));
   }
 }
 

@@ -18,7 +18,7 @@ HWY_INLINE void multiply_add(const Vector (&weights)[kVectors], const float* x,
   HWY_UNROLL(8)
   for (int row = 0; row < kRows; ++row) {
     const Vector operand = splat(x[row * kOperandStride]);
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (int v = 0; v < kVectors; ++v) {
       sums[row][v] = hn::MulAdd(weights[v], operand, sums[row][v]);
 #if HWY_TARGET == HWY_AVX2
@@ -29,6 +29,18 @@ HWY_INLINE void multiply_add(const Vector (&weights)[kVectors], const float* x,
   }
 }
 
+// Where a step's weights are. Vectors go through the columns of one strip, then of the next.
+template <class Element, int kTerms>
+struct StepWeights {
+  const Element* first;
+  int64_t strip_stride;
+
+  HWY_INLINE const Element* operator[](int vector) const {
+    const int column = vector * kLanes;
+    return first + column / kStripWidth * strip_stride + column % kStripWidth * kTerms;
+  }
+};
+
 // F16 or F32, one term at a time.
 template <class W>
 struct PlainLayout {
@@ -37,11 +49,11 @@ struct PlainLayout {
   static constexpr int kTerms = 1;
 
   template <int kRows, int kVectors>
-  static HWY_INLINE void accumulate(const W* panel, const float* x,
+  static HWY_INLINE void accumulate(StepWeights<W, kTerms> step, const float* x,
                                     Vector (&sums)[kRows][kVectors]) {
     Vector weights[kVectors];
-    HWY_UNROLL(8)
-    for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
+    HWY_UNROLL(16)
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(step[v]);
     multiply_add(weights, x, sums);
   }
 };
@@ -55,19 +67,19 @@ struct WidenedPairLayout {
   static constexpr int kTerms = 2;
 
   template <int kRows, int kVectors>
-  static HWY_INLINE void accumulate(const BF16* panel, const float* x,
+  static HWY_INLINE void accumulate(StepWeights<BF16, kTerms> step, const float* x,
                                     Vector (&sums)[kRows][kVectors]) {
     Vector weights[kVectors];
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (int v = 0; v < kVectors; ++v) {
-      weights[v] = hn::PromoteEvenTo(kFloats, hn::LoadU(Pairs(), panel + 2 * v * kLanes));
+      weights[v] = hn::PromoteEvenTo(kFloats, hn::LoadU(Pairs(), step[v]));
     }
     multiply_add(weights, x, sums);
     // Loads the pairs again: AVX2 has no register left to keep them in.
-    asm("" : "+r"(panel));
-    HWY_UNROLL(8)
+    asm("" : "+r"(step.first));
+    HWY_UNROLL(16)
     for (int v = 0; v < kVectors; ++v) {
-      weights[v] = hn::PromoteOddTo(kFloats, hn::LoadU(Pairs(), panel + 2 * v * kLanes));
+      weights[v] = hn::PromoteOddTo(kFloats, hn::LoadU(Pairs(), step[v]));
     }
     multiply_add(weights, x + 1, sums);
   }
@@ -81,11 +93,11 @@ struct DotPairLayout {
   static constexpr int kTerms = 2;
 
   template <int kRows, int kVectors>
-  static HWY_INLINE void accumulate(const BF16* panel, const BF16* x,
+  static HWY_INLINE void accumulate(StepWeights<BF16, kTerms> step, const BF16* x,
                                     Vector (&sums)[kRows][kVectors]) {
     hn::Vec<Pairs> weights[kVectors];
-    HWY_UNROLL(8)
-    for (int v = 0; v < kVectors; ++v) weights[v] = hn::LoadU(Pairs(), panel + 2 * v * kLanes);
+    HWY_UNROLL(16)
+    for (int v = 0; v < kVectors; ++v) weights[v] = hn::LoadU(Pairs(), step[v]);
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
       float pair = 0;
@@ -105,17 +117,18 @@ using Bf16Layout = DotPairLayout;
 using Bf16Layout = WidenedPairLayout;
 #endif
 
-// sums[row][column] = (or +=) sum over terms of operands[row][term] * panel[column][term], for all
-// kPanelWidth columns.
+// sums[row][column] = (or +=) the sum over terms of operands[row][term] * weights[column][term].
 struct Tile {
-  const void* panel;
-  int depth;  // terms; whole steps, and at most kBlockDepth
+  const void* weights;
+  int64_t strip_bytes;  // from one strip to the next
+  int term_bytes;       // from one term to the next, on average
+  int columns;          // one panel, or for a single row two
+  int depth;            // terms; whole steps, and at most kBlockDepth
   const void* operands;
   float* sums;
   int sum_stride;
-  bool resume;              // adds to the sums instead of replacing them
-  const void* upcoming;     // as many bytes as the tile reads are prefetched from here
-  int width = kPanelWidth;  // rows of the panel; the columns past them are garbage
+  bool resume;       // adds to the sums instead of replacing them
+  int64_t upcoming;  // how many bytes past its weights lie those that are worth prefetching
 };
 
 // The vectors of columns that one pass over the terms has registers for.
@@ -125,36 +138,38 @@ constexpr int pass_vectors(int rows) {
   return vectors;
 }
 
-// Prefetches `stride` bytes further for each cache line that it reads.
-template <class Layout, int kRows>
-void multiply_tile(const Tile& tile, int stride) {
+// Each step prefetches `prefetch_stride` bytes further than the last.
+template <class Layout, int kRows, int kVectors = pass_vectors(kRows)>
+void multiply_tile(const Tile& tile, int prefetch_stride) {
   using Element = Layout::Element;
-  constexpr int kVectors = pass_vectors(kRows);
-  constexpr int kColumns = kVectors * kLanes;
-  constexpr int kLines = ceil_div<int>(kColumns * Layout::kTerms * sizeof(Element), kLineBytes);
-  const auto* upcoming = static_cast<const std::byte*>(tile.upcoming);
-  const int64_t pitch = tile.width * Layout::kTerms;
-  for (int column = 0; column < kPanelWidth; column += kColumns) {
-    float* const target = tile.sums + column;
-    const int64_t sum_stride = tile.sum_stride;
+  constexpr int kStrips = kVectors * kLanes / kStripWidth;
+  const int64_t strip_stride = tile.strip_bytes / sizeof(Element);
+  const int64_t pitch = tile.term_bytes * Layout::kTerms / sizeof(Element);
+  const int64_t sum_stride = tile.sum_stride;
+  for (int strip = 0; strip * kStripWidth < tile.columns; strip += kStrips) {
+    float* const target = tile.sums + strip * kStripWidth;
     Vector sums[kRows][kVectors];
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int v = 0; v < kVectors; ++v) {
         sums[row][v] = tile.resume ? load(target + row * sum_stride + v * kLanes) : zeros();
       }
     }
-    const auto* panel = static_cast<const Element*>(tile.panel) + column * Layout::kTerms;
+    const Element* weights = static_cast<const Element*>(tile.weights) + strip * strip_stride;
+    const auto* upcoming = reinterpret_cast<const std::byte*>(weights) + tile.upcoming;
     const auto* x = static_cast<const Layout::Operand*>(tile.operands);
-    for (const auto* end = x + tile.depth; x < end; x += Layout::kTerms, panel += pitch) {
-      HWY_UNROLL(2)
-      for (int line = 0; line < kLines; ++line, upcoming += stride) hwy::Prefetch(upcoming);
-      Layout::accumulate(panel, x, sums);
+    for (const auto* end = x + tile.depth; x < end; x += Layout::kTerms) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < kStrips; ++i)
+        hwy::Prefetch(upcoming + i * strip_stride * sizeof(Element));
+      Layout::accumulate({weights, strip_stride}, x, sums);
+      weights += pitch;
+      upcoming += prefetch_stride;
     }
     HWY_UNROLL(8)
     for (int row = 0; row < kRows; ++row) {
-      HWY_UNROLL(8)
+      HWY_UNROLL(16)
       for (int v = 0; v < kVectors; ++v)
         store(sums[row][v], target + row * sum_stride + v * kLanes);
     }
@@ -168,9 +183,12 @@ void multiply_rows(Tile tile, int rows) {
   static constexpr auto kByRows = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     return std::array{multiply_tile<Layout, kIndex + 1>...};
   }(std::make_integer_sequence<int, kTileRows>());
+  const int step_bytes = tile.term_bytes * Layout::kTerms;
+  if (tile.columns > kPanelWidth) {
+    return multiply_tile<Layout, 1, 2 * kPanelWidth / kLanes>(tile, step_bytes);
+  }
   const int tiles = ceil_div(rows, kTileRows);
-  const int stride = ceil_div(kLineBytes, tiles);
-  const int64_t lines = tile.depth * tile.width * sizeof(typename Layout::Element) / kLineBytes;
+  const int stride = ceil_div(step_bytes, tiles);
   const int height = rows / tiles;
   const int taller = rows % tiles;
   for (int index = 0; index < tiles; ++index) {
@@ -178,7 +196,7 @@ void multiply_rows(Tile tile, int rows) {
     kByRows[count - 1](tile, stride);
     tile.operands = static_cast<const Layout::Operand*>(tile.operands) + count * kOperandStride;
     tile.sums += count * tile.sum_stride;
-    tile.upcoming = static_cast<const std::byte*>(tile.upcoming) + lines * stride;
+    tile.upcoming += tile.depth / Layout::kTerms * stride;
   }
 }
 

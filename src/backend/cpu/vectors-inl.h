@@ -114,12 +114,10 @@ HWY_INLINE Vector mask_past(Vector values, int64_t left) {
   return hn::IfThenElse(hn::FirstN(kFloats, std::max<int64_t>(left, 0)), values, splat(-kInfinity));
 }
 
-// One copy, since inlining it everywhere would take most of the compile time.
-HWY_NOINLINE inline Vector exp(Vector x) { return hn::Exp(kFloats, x); }
-
 HWY_INLINE Vector sigmoid(Vector x) {
   constexpr float kLargestExponent = 88;
-  return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(kLargestExponent)))));
+  return hn::Div(splat(1),
+                 hn::Add(splat(1), hn::Exp(kFloats, hn::Min(hn::Neg(x), splat(kLargestExponent)))));
 }
 
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
@@ -147,8 +145,9 @@ HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top
     Vector sums = zeros();
     for (int64_t i = first; i < std::min(count, first + kBatch); i += kLanes) {
       const Vector x = mask_past(load(values + i, count - i), count - i);
-      const Vector terms = hn::Exp(kFloats, hn::Sub(x, splat(top)));
-      sums = hn::Add(sums, hn::IfThenZeroElse(hn::Lt(x, splat(floor)), terms));
+      const auto below = hn::Lt(x, splat(floor));
+      if (hn::AllTrue(kFloats, below)) continue;
+      sums = hn::Add(sums, hn::IfThenZeroElse(below, hn::Exp(kFloats, hn::Sub(x, splat(top)))));
     }
     total += sum_of_lanes(sums);
   }
