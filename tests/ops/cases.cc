@@ -3,13 +3,12 @@
 #include <hwy/targets.h>
 
 #include "backend/backend.h"
+#include "backend/cpu/cpu_backend.h"
 
 namespace strait {
 
 std::vector<Case> cases(const std::vector<TestModel>& models, InstructionSets sets) {
-  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();  // the best comes first
-  // The CPU's kernels start at AVX2, so older x86 targets would only run those again.
-  std::erase_if(targets, [](int64_t target) { return target & (HWY_SSE4 | HWY_SSSE3 | HWY_SSE2); });
+  std::vector<int64_t> targets = cpu_instruction_sets();
   if (sets == InstructionSets::kBest) targets.resize(1);
   std::vector<Case> all;
   for (const TestModel& model : models) {
