@@ -168,9 +168,9 @@ std::string describe_ledger(const Ledger& ledger) {
     if (const auto reason = reasons.find(entry->reason); reason != reasons.end()) {
       dtype += fmt::format(" [{}]", std::distance(reasons.begin(), reason) + 1);
     }
-    rows.push_back({short_name(entry->name), std::to_string(count), std::string(entry->kind),
-                    dtype, fmt::to_string(fmt::join(entry->shape, "x")), traffic(written),
-                    traffic(read), entry->kernel});
+    rows.push_back({short_name(entry->name), std::to_string(count), std::string(entry->kind), dtype,
+                    fmt::to_string(fmt::join(entry->shape, "x")), traffic(written), traffic(read),
+                    entry->kernel});
   }
   std::string text = format_table("<><<>>><", rows);
   int note = 0;

@@ -129,7 +129,7 @@ void Scheduler::add_share(Batch& batch, Job& job) {
   if (rows == 0 || batch.outputs_left == 0) return;
 
   const int outputs = job.request.score ? rows : static_cast<int>(rows == ready);
-  batch.shares.push_back({&job, rows, outputs});
+  batch.shares.push_back({&job, job.holding.length, rows, outputs});
   batch.rows_left -= rows;
   batch.outputs_left -= outputs;
 }
@@ -161,7 +161,7 @@ void Scheduler::write_step(Batch& batch) {
   int64_t cached = 0;
   int prefill_rows = 0;
   for (const Share& share : batch.shares) {
-    cached += share.job->holding.length;
+    cached += share.position;
     if (!share.job->replying()) prefill_rows += share.rows;
     write_sequence(share);
   }
@@ -173,7 +173,7 @@ void Scheduler::write_step(Batch& batch) {
 void Scheduler::write_sequence(const Share& share) {
   Job& job = *share.job;
   Holding& holding = job.holding;
-  const int position = holding.length;
+  const int position = share.position;
   const int sure_rows = share.rows - share.drafts;
   Sequence sequence{.slot = holding.slot,
                     .position = position,
@@ -220,41 +220,47 @@ std::span<const TokenEvent> Scheduler::complete(const StepResult& result) {
   for (size_t index = 0; index < batch.shares.size(); ++index) {
     const Share& share = batch.shares[index];
     Job& job = *share.job;
-    const int accepted = share.drafts > 0 ? result.accepted[index] : 0;
-    const int count = share.outputs - share.drafts + accepted;
     --job.steps_in_flight;
-    job.holding.length += accepted;
-    if (!job.request.score && count > 0) --job.unseen_tokens;
-    for (int i = output; i < output + count; ++i) {
-      take_token(job, result.tokens[i], result.logprobs[i]);
+    if (job.request.score) {
+      for (int i = 0; i < share.outputs; ++i) {
+        take_score(job, share.position + i + 1, result.logprobs[output + i]);
+      }
+    } else if (share.outputs > 0) {
+      const int accepted = share.drafts > 0 ? result.accepted[index] : 0;
+      --job.unseen_tokens;
+      job.holding.length += accepted;
+      counts_.drafts += share.drafts;
+      counts_.accepted_drafts += accepted;
+      for (int i = output; i <= output + accepted; ++i) {
+        take_token(job, result.tokens[i], result.logprobs[i]);
+      }
     }
     output += share.outputs;
-    counts_.drafts += share.drafts;
-    counts_.accepted_drafts += accepted;
-
-    if (job.request.score && !job.finished && job.steps_in_flight == 0 && job.rows_ready() == 0) {
-      job.finished = true;
-      events_.back().finish = Finish::kMaxTokens;
-    }
   }
   retire_finished();
   return events_;
 }
 
+void Scheduler::take_score(Job& job, int position, float logprob) {
+  // After a preemption the prompt starts over, and what was reported is not reported again.
+  if (job.finished || position <= job.last_scored) return;
+  job.last_scored = position;
+  job.finished = position == job.known_tokens() - 1;
+  events_.push_back(
+      {job.id, job.tokens[position], logprob, job.finished ? Finish::kMaxTokens : Finish::kNotYet});
+}
+
 void Scheduler::take_token(Job& job, int32_t token, float logprob) {
   // Tokens past the end are noted too: the cache holds them, and the next turn must know.
-  if (!job.request.score) job.tokens.push_back(token);
+  job.tokens.push_back(token);
   if (job.finished) return;
   Finish finish = Finish::kNotYet;
-  if (!job.request.score) {
-    const int made = job.known_tokens() - job.request.sampling.prompt_length;
-    if (std::ranges::count(job.request.end_tokens, token) > 0) {
-      finish = Finish::kEndToken;
-    } else if (made == job.request.max_tokens) {
-      finish = Finish::kMaxTokens;
-    } else if (job.known_tokens() == limits_.context) {
-      finish = Finish::kContextFull;
-    }
+  if (std::ranges::count(job.request.end_tokens, token) > 0) {
+    finish = Finish::kEndToken;
+  } else if (job.known_tokens() - job.request.sampling.prompt_length == job.request.max_tokens) {
+    finish = Finish::kMaxTokens;
+  } else if (job.known_tokens() == limits_.context) {
+    finish = Finish::kContextFull;
   }
   job.finished = finish != Finish::kNotYet;
   events_.push_back({job.id, token, logprob, finish});

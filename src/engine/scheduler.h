@@ -64,6 +64,7 @@ class Scheduler {
     Holding holding;
     int steps_in_flight = 0;
     int unseen_tokens = 0;  // that those steps sample, drafts aside
+    int last_scored = 0;    // position
     bool finished = false;
 
     int known_tokens() const { return static_cast<int>(tokens.size()); }
@@ -74,6 +75,7 @@ class Scheduler {
   // A job's rows in one step.
   struct Share {
     Job* job = nullptr;
+    int position = 0;
     int rows = 0;
     int outputs = 0;
     int drafts = 0;
@@ -94,6 +96,7 @@ class Scheduler {
   void add_drafts(Batch& batch, Share& share);
   void write_step(Batch& batch);
   void write_sequence(const Share& share);
+  void take_score(Job& job, int position, float logprob);
   void take_token(Job& job, int32_t token, float logprob);
   void retire_finished();
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "support/real_models.h"
+
+namespace strait {
+
+// A released model's kinds of layer and sizes of head, with little else.
+inline ModelConfig miniature(const ModelConfig& released) {
+  ModelConfig config = models::shallow(released);
+  config.vocabulary = 256;
+  config.hidden_size = config.mlp.width = 64;
+  config.attention.heads = 2;
+  config.attention.kv_heads = 1;
+  config.gdn.key_heads = 1;
+  config.gdn.value_heads = 2;
+  config.moe.experts = 8;
+  config.moe.chosen = 2;
+  config.moe.width = config.moe.shared_width = 32;
+  return config;
+}
+
+}  // namespace strait
