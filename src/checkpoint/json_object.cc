@@ -25,9 +25,12 @@ json parse(const std::string& text, const std::string& file,
     if (!root.is_object()) fail("{} holds no JSON object; download it again", file);
     return root;
   } catch (const json::parse_error& error) {
-    const auto before = std::string_view(text).substr(0, error.byte - 1);
-    fail("{} is cut off or is not UTF-8 JSON (line {}); correct it or download it again", file,
-         std::ranges::count(before, '\n') + 1);
+    if (error.byte > text.size()) fail("{} is cut off; download it again", file);
+    constexpr size_t kShownBytes = 40;
+    const auto read = std::string_view(text).substr(0, error.byte);
+    fail("{} stops being UTF-8 JSON on line {}, at the end of {}; correct it or download it again",
+         file, std::count(read.begin(), read.end() - 1, '\n') + 1,
+         quote(read.substr(read.size() - std::min(read.size(), kShownBytes))));
   } catch (const json::out_of_range&) {
     fail("{} holds a number too large for JSON; correct it or download it again", file);
   }
