@@ -43,6 +43,12 @@ _MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _SHARED = {"shared_expert_intermediate_size": 48}
 _VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "patch_size": 2}
 
+# These keep rounding noise low, so that a small mistake stands out. A smaller embedding drowns in
+# the layers' updates, which makes the model chaotic. With a sharp router, the expert that a
+# near-tie swaps has little weight.
+_EMBEDDING_SCALE = 2
+_ROUTER_SCALE = 3
+
 FAMILIES = {
     "qwen3_5": _COMMON | _HYBRID | _DENSE,
     "qwen3_5_moe": _COMMON | _HYBRID | _MOE | _SHARED,
@@ -93,22 +99,24 @@ class RandomModel:
     def _randomise(self, model):
         """The default initialisation leaves norms and biases neutral, which hides mistakes."""
         generator = torch.Generator().manual_seed(self.seed)
-        zero_centred = "linear_num_key_heads" in FAMILIES[self.family]
+        offset = 1 if "linear_num_key_heads" in FAMILIES[self.family] else 0  # of norms
         for name, parameter in model.named_parameters():
             values = torch.randn(parameter.shape, generator=generator)
+            unit_gain = parameter.shape[-1] ** -0.5
             if name.endswith("A_log"):  # so that some heads remember
                 values = torch.rand(parameter.shape, generator=generator) * 5 - 4
+            elif name.endswith("model.norm.weight") and model.config.tie_word_embeddings:
+                values = (1 + 0.3 * values) * unit_gain / _EMBEDDING_SCALE - offset
             elif name.endswith("norm.weight"):
-                plain = not zero_centred or name.endswith("linear_attn.norm.weight")
-                values = 0.3 * values + plain
+                values = 1 + 0.3 * values - (0 if "linear_attn" in name else offset)
             elif name.endswith("bias"):
                 values *= 0.3
             elif name.endswith("embed_tokens.weight"):
-                # A small embedding drowns in the layers' updates, which makes the model chaotic and
-                # its rounding noise large. A large head gives all the probability to one token.
-                values *= 0.3 if model.config.tie_word_embeddings else 2
+                values *= _EMBEDDING_SCALE
+            elif name.endswith("mlp.gate.weight"):
+                values *= unit_gain * _ROUTER_SCALE
             else:
-                values *= parameter.shape[-1] ** -0.5
+                values *= unit_gain
             dtype = torch.float32 if name.endswith(self.f32_tensors) else self.dtype
             parameter.data = values.to(dtype)
 
