@@ -22,7 +22,7 @@ inline constexpr int kPanelWidth = op::kColumnAlignment;
 // A task multiplies at most kBlockRows rows by kTaskPanels panels, kBlockDepth terms at a time.
 inline constexpr int kBlockRows = 96;
 inline constexpr int kBlockDepth = 256;
-inline constexpr int kTaskPanels = 8;
+inline constexpr int kTaskPanels = 16;
 
 // The strides of a thread's operands and sums. The extra elements spread rows over the cache's
 // sets, and make room for a panel that is only partly a task's own.

@@ -270,7 +270,9 @@ class GdnTask {
         if (position >= first_draft_) write(pending(position));
         if (kept) write(kept[row_at(position)]);
       }
-      rows.decays[row] = std::exp(g);
+      // A smaller decay leaves nothing but subnormal numbers, which stall some processors.
+      constexpr float kForgetsBelow = -60;
+      rows.decays[row] = g < kForgetsBelow ? 0 : std::exp(g);
     }
   }
 

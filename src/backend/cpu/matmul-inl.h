@@ -45,7 +45,9 @@ struct Product {
 
   Block block(int index) const {
     if (order == nullptr) {
-      return {0, index * kBlockRows, std::min(kBlockRows, entries - index * kBlockRows)};
+      // Of equal height, so that tasks take equal times, and in whole tiles.
+      const int height = round_up(ceil_div(entries, blocks()), kTileRows);
+      return {0, index * height, std::min(height, entries - index * height)};
     }
     const int first = block_starts[index];
     return {experts[order[first]], first, block_starts[index + 1] - first};
@@ -100,9 +102,14 @@ class ProductTask {
  private:
   void stage(int first, int end) {
     const int terms = std::min<int>(end, product_.x.width) - first;
+    const auto source = [&](int row) {
+      return product_.x[product_.entry(block_.first + row) / product_.entries_per_row] + first;
+    };
+    // Rows lie too far apart for the hardware to see the next ones coming.
+    constexpr int kLead = 4;
     for (int row = 0; row < block_.rows; ++row) {
-      const T* x = product_.x[product_.entry(block_.first + row) / product_.entries_per_row];
-      multiplier_.stage(x + first, terms, block_.rows, row, operands_);
+      if (row + kLead < block_.rows) prefetch(source(row + kLead), std::min(terms, kBlockDepth));
+      multiplier_.stage(source(row), terms, block_.rows, row, operands_);
     }
   }
 
@@ -178,7 +185,7 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
   // Small tasks even out the threads' ends, but cost more if each must stage its rows anew.
   const bool staged_once =
       ProductTask<T>::staged_depth(ceil_div(product.entries, blocks)) >= product.matrix.depth;
-  const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 2);
+  const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 4);
   const int panels = ceil_div(product.columns(), kPanelWidth);
   const int pairs =
       std::clamp(panels * blocks / wanted_tasks / 2, 1, kTaskPanels / (product.gated ? 4 : 2));

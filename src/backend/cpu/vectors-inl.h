@@ -92,10 +92,16 @@ HWY_NOINLINE void convert(const From* source, int64_t count, To* target) {
   if constexpr (std::is_same_v<From, To>) {
     std::memcpy(target, source, count * sizeof(To));
   } else {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      store(load(source + i, count - i), target + i, count - i);
-    }
+    int64_t i = 0;
+    HWY_UNROLL(2)
+    for (; i + kLanes <= count; i += kLanes) store(load(source + i), target + i);
+    if (i < count) store_tail(load_tail(source + i, count - i), target + i, count - i);
   }
+}
+
+template <class T>
+HWY_INLINE void prefetch(const T* values, int count) {
+  for (int i = 0; i < count; i += kLineBytes / sizeof(T)) hwy::Prefetch(values + i);
 }
 
 // What storing as T and loading again would give.
