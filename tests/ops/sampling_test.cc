@@ -69,6 +69,27 @@ TEST_P(Draws, PassTheFilters) {
   run.expect_same_when_replayed();
 }
 
+// With few survivors of about equal weight, one too many or too few soon changes a draw.
+TEST_P(Draws, StopAtTheEdgeOfEachFilter) {
+  Plan plan = record(3);
+  const int draws = plan.vocabulary > 100'000 ? 12 : kLimits.sequences;  // for the time they take
+  CheckedRun run(std::move(plan), device(), kLimits);
+  for (const Sampling& sampling :
+       std::vector<Sampling>{{.temperature = 9, .top_k = 2},
+                             {.temperature = 9, .top_k = 7},
+                             {.temperature = 4, .min_p = 0.6F},
+                             {.temperature = 1, .top_p = 0.4F},
+                             {.temperature = 9, .top_k = 6, .top_p = 0.6F},
+                             {.temperature = 4, .top_p = 0.5F, .min_p = 0.6F}}) {
+    std::vector<Turn> turns(draws, {.sampling = sampling});
+    for (int slot = 0; slot < draws; ++slot) {
+      turns[slot].slot = slot;
+      turns[slot].sampling.seed = slot;
+    }
+    run.step(turns);
+  }
+}
+
 TEST_P(Draws, CountPenalties) {
   // Among few tokens, which the sequences repeat, each penalty changes the draw.
   constexpr int kFew = 24;

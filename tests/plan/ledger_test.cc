@@ -146,6 +146,7 @@ TEST_P(HybridLedger, DecodesWithOneFusedKernelBehindOneProjection) {
       ASSERT_NE(project, nullptr);
       EXPECT_EQ(project->segments.size(), 1);
       std::vector<std::string> parts;
+      parts.reserve(project->outs.size());
       for (const ValueId id : project->outs) parts.push_back(without_layer(plan.values[id].name));
       EXPECT_THAT(parts, testing::ElementsAre("gdn.qkv", "gdn.z", "gdn.b", "gdn.a"));
       EXPECT_THAT(launch.loads, testing::Contains(project->outs.front()));
