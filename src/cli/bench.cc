@@ -13,6 +13,9 @@
 namespace strait {
 namespace {
 
+// All requests of a case are in memory at once.
+constexpr int64_t kMostTokensOfACase = 100'000'000;
+
 // Sampling is part of a step's cost, so a model without defaults is not left greedy.
 Sampling bench_sampling(const BenchArguments& arguments, const ModelFiles& files) {
   GenerationConfig defaults = read_generation_config(files.path);
@@ -41,8 +44,13 @@ void make_room_for_cases(BenchArguments& arguments, const ModelConfig& config) {
         "--output-len",
         longest, context);
   }
+  const int concurrency = std::ranges::max(arguments.concurrencies);
+  if (longest * concurrency > kMostTokensOfACase) {
+    fail("a case of {} tokens is past the limit of {}; lower --concurrency or the lengths",
+         longest * concurrency, kMostTokensOfACase);
+  }
   if (options.max_model_len == 0) options.max_model_len = static_cast<int>(longest);
-  if (options.max_num_seqs == 0) options.max_num_seqs = std::ranges::max(arguments.concurrencies);
+  if (options.max_num_seqs == 0) options.max_num_seqs = concurrency;
   if (has_experts(config)) options.keep = Keep::kRoutes;
 }
 
@@ -55,6 +63,7 @@ int64_t peak_resident_bytes() {
 }  // namespace
 
 int run_bench(BenchArguments arguments) {
+  // The cases' sizes are checked against the config, so until that is read one sequence must fit.
   EngineOptions least = arguments.engine;
   least.max_num_seqs = 1;
   const ModelFiles files = open_model(arguments.model, least);

@@ -41,22 +41,20 @@ class Chat {
     if (arguments_.system) messages_.push_back({"system", *arguments_.system});
   }
 
-  // False if the context has no room for the message. The conversation is then as it was.
+  // False if the message is refused. The conversation is then as it was.
   bool say(std::string message) {
     interrupted = 0;
-    const int context = engine_.schedule().options.limits.context;
     messages_.push_back({"user", std::move(message)});
-    TextRequest turn = model_.take_turn(messages_, arguments_.reply);
-    if (std::ssize(turn.request.prompt) >= context) {
+    std::optional<TextRequest> turn;
+    try {
+      turn = next_turn();
+    } catch (const Error& refusal) {
       messages_.pop_back();
-      print_error(fmt::format(
-          "the message is too long: with it the chat has {} tokens and the context holds {}; send "
-          "a shorter one, or /clear to start afresh",
-          turn.request.prompt.size(), context));
+      print_error(refusal.what());
       return false;
     }
 
-    StreamedReply reply = stream_reply(engine_, std::move(turn), {.interrupted = &interrupted});
+    StreamedReply reply = stream_reply(engine_, std::move(*turn), {.interrupted = &interrupted});
     if (reply.tokens == 0) {
       messages_.pop_back();
       print_dim("[stopped before the reply began; the message is left out]\n");
@@ -65,7 +63,7 @@ class Chat {
     if (reply.finish == Finish::kContextFull) {
       print_error(fmt::format(
           "the reply was cut off, since the context of {} tokens is full; /clear starts afresh",
-          context));
+          context()));
     }
     if (reply.finish == Finish::kMaxTokens) print_dim("[cut off by --max-tokens] ");
     if (reply.finish == Finish::kNotYet && interrupted != 0) print_dim("[stopped] ");
@@ -76,6 +74,19 @@ class Chat {
   }
 
  private:
+  int context() const { return engine_.schedule().options.limits.context; }
+
+  TextRequest next_turn() {
+    TextRequest turn = model_.take_turn(messages_, arguments_.reply);
+    if (std::ssize(turn.request.prompt) >= context()) {
+      fail(
+          "the message is too long: with it the chat has {} tokens and the context holds {}; send "
+          "a shorter one, or /clear to start afresh",
+          turn.request.prompt.size(), context());
+    }
+    return turn;
+  }
+
   TextModel& model_;
   Engine& engine_;
   const ChatArguments& arguments_;
@@ -90,7 +101,7 @@ int run_chat(ChatArguments arguments) {
   TextModel model(files.path);
   // A trial turn, so that a bad option or template shows before the weights load.
   const ChatMessage trial{"user", arguments.system.value_or("")};
-  model.take_turn({&trial, 1}, arguments.reply);
+  model.answer({&trial, 1}, arguments.reply);
   Engine engine(prepare_schedule(files.config, files.tensors.get(), arguments.engine),
                 files.tensors.get());
 

@@ -202,7 +202,9 @@ int run(int argc, char** argv) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> commands = app.get_subcommands();
-    print_error(fmt::format("{}; see `strait {}--help`", error.what(),
+    std::string_view cause = error.what();
+    if (cause.starts_with("strait: ")) cause.remove_prefix(cause.find(' ') + 1);
+    print_error(fmt::format("{}; see `strait {}--help`", cause,
                             commands.empty() ? "" : commands.front()->get_name() + " "));
     return kUsageError;
   }

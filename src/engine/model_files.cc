@@ -40,7 +40,14 @@ bool has_safetensors(const fs::path& path) {
 }
 
 fs::path fetch(const ModelName& model, HubFiles files) {
-  return fetch_snapshot({model.name, model.revision, files});
+  try {
+    return fetch_snapshot({model.name, model.revision, files});
+  } catch (const Error& error) {
+    // A mistyped folder, such as models/qwen, has the form of a name on the hub.
+    const fs::path parent = fs::path(model.name).parent_path();
+    if (files != HubFiles::kConfig || !(parent.empty() || fs::is_directory(parent))) throw;
+    fail("there is no folder '{}', and {}", model.name, error.what());
+  }
 }
 
 }  // namespace

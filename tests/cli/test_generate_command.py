@@ -7,6 +7,7 @@ from cli_support import HOSTILE, PATIENCE, SMOLLM2, Terminal
 from random_models import edit_json
 
 QUESTION = "What is the capital of France?"
+HUGE = {"hidden_size": 16384, "num_experts": 512, "moe_intermediate_size": 65536}
 
 
 def test_a_model_from_the_hub_answers(strait):
@@ -82,11 +83,23 @@ def test_a_closed_pipe_ends_quietly(strait, thinker):
 
 
 def test_a_model_too_large(strait, hybrid_copy):
-    sizes = {"hidden_size": 16384, "num_experts": 512, "moe_intermediate_size": 65536}
-    edit_json(hybrid_copy / "config.json", lambda config: config.update(sizes))
+    edit_json(hybrid_copy / "config.json", lambda config: config.update(HUGE))
     error = strait.error("generate", hybrid_copy, "--prompt", "a", "--load-format", "dummy")
     assert "does not fit" in error and "12.0 TiB of weights" in error
     assert strait.json("inspect", hybrid_copy / "config.json")["fits"] is False
+
+
+def test_the_size_of_a_hub_model_is_checked_before_its_weights_are_wanted(
+    strait, hybrid, tmp_path, monkeypatch
+):
+    repository, commit = tmp_path / "models--org--huge", "1" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    config = json.loads((hybrid / "config.json").read_text()) | HUGE
+    (repository / "snapshots" / commit / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "does not fit" in strait.error("chat", "org/huge", "--revision", commit)
+    assert "no folder 'typo'" in strait.error("chat", "typo")
 
 
 @pytest.mark.parametrize(
