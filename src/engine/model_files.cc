@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 // Empty if the name is one for the hub.
 std::optional<fs::path> local_path(const std::string& name) {
-  const fs::path path = name;
+  fs::path path = name;
   if (path.extension() == ".gguf") {
     fail("{} is a GGUF file, which Strait cannot read; use the model's safetensors release", name);
   }
