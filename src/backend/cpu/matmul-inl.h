@@ -187,6 +187,7 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
       ProductTask<T>::staged_depth(ceil_div(product.entries, blocks)) >= product.matrix.depth;
   const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 4);
   const int panels = ceil_div(product.columns(), kPanelWidth);
+  // Panels go in pairs, for a single row's sake, unless that would leave threads without work.
   const int pairs =
       std::clamp(panels * blocks / wanted_tasks / 2, 1, kTaskPanels / (product.gated ? 4 : 2));
   const bool scarce = panels * blocks < 4 * context.pool.threads();

@@ -80,10 +80,10 @@ class Sampler {
   }
 
   float top_k_floor() {
-    constexpr float kWidestReach = 64;
+    constexpr int kWidestReach = 64;
     int found = 0;
-    for (float reach = 1; found < sampling_.top_k && reach <= kWidestReach; reach *= 2) {
-      found = gather(top_ - reach);
+    for (int reach = 1; found < sampling_.top_k && reach <= kWidestReach; reach *= 2) {
+      found = gather(top_ - static_cast<float>(reach));
     }
     // Tokens further down than that can neither win nor add to the others' mass.
     if (found < sampling_.top_k) return -kInfinity;

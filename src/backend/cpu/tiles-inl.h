@@ -176,8 +176,8 @@ void multiply_tile(const Tile& tile, int prefetch_stride) {
   }
 }
 
-// Any number of rows, as tiles of nearly equal height. They share the prefetching between them, so
-// that memory stays busy while later tiles work on a panel that is already in the cache.
+// Any number of rows. Their tiles share the prefetching between them, so that memory stays busy
+// while later tiles work on a panel that is already in the cache.
 template <class Layout>
 void multiply_rows(Tile tile, int rows) {
   static constexpr auto kByRows = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
@@ -187,12 +187,9 @@ void multiply_rows(Tile tile, int rows) {
   if (tile.columns > kPanelWidth) {
     return multiply_tile<Layout, 1, 2 * kPanelWidth / kLanes>(tile, step_bytes);
   }
-  const int tiles = ceil_div(rows, kTileRows);
-  const int stride = ceil_div(step_bytes, tiles);
-  const int height = rows / tiles;
-  const int taller = rows % tiles;
-  for (int index = 0; index < tiles; ++index) {
-    const int count = index < taller ? height + 1 : height;
+  const int stride = ceil_div(step_bytes, ceil_div(rows, kTileRows));
+  for (int left = rows; left > 0; left -= kTileRows) {
+    const int count = std::min(left, kTileRows);
     kByRows[count - 1](tile, stride);
     tile.operands = static_cast<const Layout::Operand*>(tile.operands) + count * kOperandStride;
     tile.sums += count * tile.sum_stride;
