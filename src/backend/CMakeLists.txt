@@ -6,3 +6,8 @@ target_link_libraries(strait_backend PUBLIC strait_plan strait_cpu PRIVATE ${CMA
 if(STRAIT_TESTS)
   add_subdirectory(reference)
 endif()
+
+if(STRAIT_CUDA)
+  add_subdirectory(cuda)
+  add_dependencies(strait_backend strait_cuda)
+endif()

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "plan/step.h"
 
 namespace strait {
+
+// The row after a chunk that starts at `row`. A chunk ends wherever the state is to be saved.
+STRAIT_PORTABLE constexpr int chunk_end(int row, int save_row, int end_row) {
+  return std::min(row + kChunkRows, row < save_row ? save_row : end_row);
+}
 
 // A step as the GPU's kernels see it. Graphs hold only these addresses, so one graph serves every
 // step of its bucket.
@@ -24,7 +28,6 @@ struct StepTables {
   // With no stand-ins left.
   struct Member : Sequence {
     int32_t folded;
-    int32_t first_chunk;
     int32_t chunks;
   };
 
@@ -41,7 +44,7 @@ struct StepTables {
     int32_t token;
   };
 
-  // Rows of a long sequence. A chunk ends wherever the state is to be saved.
+  // Rows of a long sequence.
   struct Chunk {
     int32_t sequence;
     int32_t first_row;

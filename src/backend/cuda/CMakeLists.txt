@@ -1,0 +1,17 @@
+# Hopper's own code, and PTX that the driver compiles for any other card from Ampere on.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 90a-real 80-virtual)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.8 REQUIRED)
+
+add_library(strait_cuda MODULE
+  call.cc ceilings.cc cuda_backend.cc load_weights.cc mailbox.cc resources.cc
+  kernels/attention.cu kernels/experts_down.cu kernels/gdn_chunks.cu kernels/gdn_rows.cu
+  kernels/gdn_step.cu kernels/gemm.cc kernels/matmul.cu kernels/matvec.cu kernels/rotate.cu
+  kernels/route.cu kernels/rowwise.cu kernels/sample.cu kernels/upload.cu kernels/utility.cu)
+set_target_properties(strait_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+target_compile_options(strait_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--Werror=all-warnings>")
+target_link_libraries(strait_cuda PRIVATE
+  strait_plan CUDA::cudart_static CUDA::cublasLt Threads::Threads)

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_bf16.h>
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <unordered_set>
+
+#include "plan/cuda_kernels.h"
+#include "plan/cuda_step.h"
+#include "plan/schedule.h"
+
+namespace strait::cuda {
+
+// The model dtype: the schedule refuses any other on this device.
+using Act = __nv_bfloat16;
+
+// Each throws on failure.
+void check(cudaError_t status);
+void check(cublasStatus_t status);
+
+// A value in device memory. `data` is null if the value is absent or stays on the chip.
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  int64_t stride = 0;
+  int width = 0;
+
+  STRAIT_PORTABLE T* operator[](int64_t row) const { return data + row * stride; }
+  STRAIT_PORTABLE explicit operator bool() const { return data != nullptr; }
+};
+
+// A weight in device memory, row-major in its stored dtype. `data` is null if it is absent.
+struct WeightView {
+  const std::byte* data = nullptr;
+  DType dtype = DType::kBF16;
+  int rows = 0;  // of one group
+  int columns = 0;
+};
+
+struct NormView {
+  WeightView weight;
+  float offset = 0;
+  float epsilon = 0;
+};
+
+// The device, and what lies on it.
+struct Gpu {
+  cudaStream_t stream = nullptr;
+  cublasLtHandle_t cublas = nullptr;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that a block can have
+  bool dependent_launch = false;
+  std::byte* weights = nullptr;
+  std::byte* cache = nullptr;
+  std::byte* arena = nullptr;
+  std::unordered_set<const void*> configured_kernels;
+
+  void launch(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
+              bool dependent);
+};
+
+// One launch of a program, for the host function that starts its kernels. In a graph `shape` is the
+// bucket's, and kernels read the true counts from `step`.
+struct Call {
+  Gpu& gpu;
+  const Schedule& schedule;
+  const Program& program;
+  const Launch& launch;
+  const StepTables& step;
+  StepShape shape;
+  int chunks;
+
+  // The op of this type that the launch is known to have.
+  template <class T>
+  const T& op(int skip = 0) const {
+    return *launch.find<T>(skip);
+  }
+
+  template <class T = Act>
+  Rows<T> value(ValueId id) const {
+    if (id == kNoValue) return {};
+    return {reinterpret_cast<T*>(address(id, sizeof(T))), schedule.plan.values[id].stride,
+            static_cast<int>(schedule.plan.values[id].width)};
+  }
+
+  // How many rows of this value the launch works on.
+  int rows(ValueId id) const;
+  WeightView weight(WeightId id) const;
+  NormView norm(const op::NormWeight& norm) const;
+
+  // Starts a kernel that may begin while the one before it still runs; see await_previous().
+  template <class Arguments>
+  void start(void (*kernel)(Arguments), dim3 grid, int threads, int shared,
+             Arguments arguments) const {
+    gpu.launch(reinterpret_cast<const void*>(kernel), grid, threads, shared, &arguments, true);
+  }
+
+ private:
+  // Throws if the plan's dtype has another size than the kernel's.
+  std::byte* address(ValueId id, int element_bytes) const;
+};
+
+}  // namespace strait::cuda

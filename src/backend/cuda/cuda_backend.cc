@@ -1,0 +1,218 @@
+// The CUDA module: it launches what the schedule lists, from graphs where a step only decodes.
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "backend/cuda/ceilings.h"
+#include "backend/cuda/load_weights.h"
+#include "backend/cuda/mailbox.h"
+#include "backend/module.h"
+#include "base/error.h"
+
+namespace strait::cuda {
+namespace {
+
+using Kernel = void (*)(const Call&);
+
+Kernel find_kernel(std::string_view name) {
+  static constexpr auto kKernels = std::to_array<std::pair<std::string_view, Kernel>>({
+      {"embed", embed},
+      {"residual_norm", residual_norm},
+      {"swiglu", swiglu},
+      {"matvec", matvec},
+      {"experts_up_matvec", experts_up_matvec},
+      {"experts_down_matvec", experts_down_matvec},
+      {"matmul", matmul},
+      {"route", route},
+      {"experts_up_matmul", experts_up_matmul},
+      {"experts_down_matmul", experts_down_matmul},
+      {"rotate_store", rotate_store},
+      {"attend_splits", attend_splits},
+      {"attend_tiles", attend_tiles},
+      {"gdn_step", gdn_step},
+      {"gdn_convolve", gdn_convolve},
+      {"gdn_chunks", gdn_chunks},
+      {"gated_norm", gated_norm},
+      {"sample", sample},
+  });
+  for (const auto& [known, kernel] : kKernels) {
+    if (known == name) return kernel;
+  }
+  fail("the CUDA module lacks the kernel {}; rebuild it", name);
+}
+
+// Above this many rows a launch costs little beside its kernel.
+constexpr int kMostGraphRows = 512;
+
+// 1, 2, ... 8, 12, 16, 24, 32, 48, 64, ...
+int next_bucket(int rows) {
+  if (rows < kCudaFewRows) return rows + 1;
+  return rows + static_cast<int>(std::bit_floor<unsigned>(rows)) / 2;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const Schedule& schedule, const TensorSource* source)
+      : schedule_(schedule),
+        limits_(schedule.options.limits),
+        weights_(allocate_device(schedule.memory.weights)),
+        cache_(allocate_device(schedule.memory.cache)),
+        arena_(allocate_device(schedule.memory.arena)),
+        mailboxes_{Mailbox(limits_), Mailbox(limits_)} {
+    gpu_ = {.stream = stream_.get(),
+            .cublas = cublas_.get(),
+            .dependent_launch = has_dependent_launch(),
+            .weights = weights_.get(),
+            .cache = cache_.get(),
+            .arena = arena_.get()};
+    check(cudaDeviceGetAttribute(&gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+    check(cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+    result_.tokens.reserve(limits_.outputs);
+    result_.logprobs.reserve(limits_.outputs);
+    result_.accepted.reserve(limits_.sequences);
+    load_weights(gpu_, schedule, source);
+    capture_graphs();
+  }
+
+  ~CudaBackend() override { cudaStreamSynchronize(gpu_.stream); }
+
+  void submit(const Step& step) override {
+    const StepShape shape = shape_of(step);
+    const auto graph = shape.long_rows == 0 ? graphs_.lower_bound(shape.rows()) : graphs_.end();
+    if (graph == graphs_.end()) {
+      enqueue_launches(shape, upload(step, shape));
+    } else {
+      upload(step, bucket_shape(graph->first));
+      check(cudaGraphLaunch(graph->second.get(), gpu_.stream));
+    }
+    seal();
+  }
+
+  const StepResult& collect() override {
+    if (collected_ == submitted_) fail("no step is in flight");
+    mailboxes_[collected_++ % kMaxStepsInFlight].await(result_);
+    return result_;
+  }
+
+  // A tiny kernel between launches reads the device's clock, which adds about 1 µs to each.
+  std::vector<double> profile(const Step& step) override {
+    const StepShape shape = shape_of(step);
+    const size_t launches = schedule_.program_for(shape.rows()).launches.size();
+    std::vector<uint64_t> stamps(launches + 1);
+    const auto bytes = static_cast<int64_t>(stamps.size() * sizeof(uint64_t));
+    const DeviceMemory clock = allocate_device(bytes);
+    const int chunks = upload(step, shape);
+    const Graph graph = capture(gpu_.stream, [&] {
+      enqueue_launches(shape, chunks, reinterpret_cast<uint64_t*>(clock.get()));
+    });
+    check(cudaGraphLaunch(graph.get(), gpu_.stream));
+    seal();
+    collect();
+    check(cudaMemcpy(stamps.data(), clock.get(), bytes, cudaMemcpyDeviceToHost));
+    std::vector<double> seconds(launches);
+    for (size_t i = 0; i < launches; ++i) {
+      if (runs_in(schedule_.program_for(shape.rows()).launches[i], schedule_.plan, shape)) {
+        seconds[i] = static_cast<double>(stamps[i + 1] - stamps[i]) / 1e9;
+      }
+    }
+    return seconds;
+  }
+
+  Ceilings measure_ceilings() override { return cuda::measure_ceilings(gpu_); }
+
+  void read_arena(int64_t offset, std::span<std::byte> target) override {
+    check(cudaMemcpy(target.data(), gpu_.arena + offset, target.size(), cudaMemcpyDeviceToHost));
+  }
+
+  void poison(bool cache_too) override {
+    check(cudaMemsetAsync(gpu_.arena, 0xFF, schedule_.memory.arena, gpu_.stream));
+    if (cache_too) check(cudaMemsetAsync(gpu_.cache, 0xFF, schedule_.memory.cache, gpu_.stream));
+  }
+
+ private:
+  // The largest step of short sequences with so many rows.
+  StepShape bucket_shape(int rows) const {
+    return {.short_sequences = std::min(rows, limits_.sequences),
+            .short_rows = rows,
+            .outputs = std::min(rows, limits_.outputs)};
+  }
+
+  void capture_graphs() {
+    const int decoding = std::max(limits_.sequences * (1 + limits_.drafts), kCudaFewRows);
+    const int most = std::min({decoding, limits_.rows, kMostGraphRows});
+    for (int rows = 0; rows < most;) {
+      rows = std::min(next_bucket(rows), most);
+      graphs_[rows] = capture(gpu_.stream, [&] { enqueue_launches(bucket_shape(rows), 0); });
+    }
+  }
+
+  StepTables tables_of(const Program& program) const {
+    const ValueId tables = program.launches.front().scratch.front();
+    return StepTables::at(gpu_.arena + program.offsets[tables], limits_);
+  }
+
+  // Returns the number of chunks.
+  int upload(const Step& step, const StepShape& padded) {
+    if (submitted_ - collected_ == kMaxStepsInFlight) fail("too many steps are in flight");
+    check_step(step, limits_, schedule_.plan.vocabulary);
+    const Program& program = schedule_.program_for(padded.rows());
+    const ValueId progress = program.launches.front().find<op::Embed>()->progress;
+    StepUpload upload = mailboxes_[submitted_ % kMaxStepsInFlight].post(step);
+    upload.device = tables_of(program);
+    upload.padded_rows = padded.rows();
+    upload.padded_outputs = padded.outputs;
+    upload.progress = reinterpret_cast<SlotProgress*>(gpu_.cache + program.offsets[progress]);
+    upload_step(gpu_, upload);
+    return upload.chunks;
+  }
+
+  void seal() { mailboxes_[submitted_++ % kMaxStepsInFlight].seal(gpu_.stream); }
+
+  void enqueue_launches(const StepShape& shape, int chunks, uint64_t* stamps = nullptr) {
+    const Program& program = schedule_.program_for(shape.rows());
+    const StepTables tables = tables_of(program);
+    if (stamps != nullptr) stamp_time(gpu_, stamps++);
+    for (const Launch& launch : program.launches) {
+      if (runs_in(launch, schedule_.plan, shape)) {
+        find_kernel(launch.kernel)({gpu_, schedule_, program, launch, tables, shape, chunks});
+      }
+      if (stamps != nullptr) stamp_time(gpu_, stamps++);
+    }
+  }
+
+  const Schedule& schedule_;
+  const Limits& limits_;
+  Stream stream_ = make_stream();
+  Cublas cublas_ = make_cublas();
+  DeviceMemory weights_;
+  DeviceMemory cache_;
+  DeviceMemory arena_;
+  Gpu gpu_;
+  std::array<Mailbox, kMaxStepsInFlight> mailboxes_;
+  std::map<int, Graph> graphs_;  // by rows
+  uint64_t submitted_ = 0;
+  uint64_t collected_ = 0;
+  StepResult result_;
+};
+
+std::optional<DeviceInfo> probe() {
+  int devices = 0;
+  cudaDeviceProp properties{};
+  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) return std::nullopt;
+  check(cudaGetDeviceProperties(&properties, 0));
+  if (properties.major < 8) return std::nullopt;  // no bf16 tensor cores
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total));
+  return DeviceInfo{properties.name, static_cast<int64_t>(free)};
+}
+
+std::unique_ptr<Backend> make(const Schedule& schedule, const TensorSource* source) {
+  return std::make_unique<CudaBackend>(schedule, source);
+}
+
+}  // namespace
+}  // namespace strait::cuda
+
+extern "C" __attribute__((visibility("default")))
+const strait::BackendModule strait_backend_module{strait::cuda::probe, strait::cuda::make};

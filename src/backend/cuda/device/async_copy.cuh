@@ -1,0 +1,100 @@
+#pragma once
+
+#include "backend/cuda/device/basics.cuh"
+
+namespace strait::cuda {
+
+// An address in shared memory.
+using Shared = uint32_t;
+
+// The block's dynamic shared memory, aligned as the tensor cores' swizzle needs.
+STRAIT_DEVICE std::byte* shared_memory() {
+  extern __shared__ __align__(1024) std::byte memory[];
+  return memory;
+}
+
+STRAIT_DEVICE Shared shared_address(const void* pointer) {
+  return static_cast<Shared>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 bytes, or of 16 zeros unless `valid`.
+STRAIT_DEVICE void copy_async(Shared target, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of copies.
+STRAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+inline constexpr int kMaxStages = 6;
+
+// Waits until at most `pending` (below kMaxStages) of this thread's groups are unfinished.
+template <int kCase = 0>
+STRAIT_DEVICE void wait_for_copies(int pending) {
+  if (kCase == kMaxStages - 1 || pending == kCase) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kCase) : "memory");
+  } else if constexpr (kCase < kMaxStages - 1) {
+    wait_for_copies<kCase + 1>(pending);
+  }
+}
+
+// Makes what every thread has copied so far visible to the block and its tensor cores.
+STRAIT_DEVICE void publish_copies(int pending = 0) {
+  wait_for_copies(pending);
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+// Passes `count` items through a ring of `stages` buffers that the whole block shares.
+// fetch(item, stage) starts an item's copies.
+template <class Fetch>
+class Pipeline {
+ public:
+  STRAIT_DEVICE Pipeline(int count, int stages, Fetch fetch)
+      : count_(count), stages_(stages), fetch_(fetch) {}
+
+  STRAIT_DEVICE void prime() {
+    for (int i = 0; i < max(stages_ - 1, 1); ++i) fetch_next();
+  }
+
+  // Waits for the next item and returns its stage.
+  STRAIT_DEVICE int acquire() {
+    if (stages_ == 1 && started_) {
+      __syncthreads();
+      fetch_next();
+    }
+    started_ = true;
+    publish_copies(max(stages_ - 2, 0));
+    return advance(read_stage_);
+  }
+
+  // Refills the stage before the acquired one. Call it once an item, best while products run.
+  STRAIT_DEVICE void refill() {
+    if (stages_ > 1) fetch_next();
+  }
+
+ private:
+  STRAIT_DEVICE int advance(int& stage) const {
+    const int current = stage;
+    stage = stage + 1 == stages_ ? 0 : stage + 1;
+    return current;
+  }
+
+  STRAIT_DEVICE void fetch_next() {
+    if (fetched_ < count_) fetch_(fetched_++, advance(write_stage_));
+    commit_copies();
+  }
+
+  int count_;
+  int stages_;
+  Fetch fetch_;
+  int fetched_ = 0;
+  int read_stage_ = 0;
+  int write_stage_ = 0;
+  bool started_ = false;
+};
+
+}  // namespace strait::cuda

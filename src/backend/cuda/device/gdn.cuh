@@ -1,0 +1,104 @@
+#pragma once
+
+#include "backend/cuda/device/basics.cuh"
+
+// What the GDN's kernels for short and for long sequences share.
+namespace strait::cuda {
+
+inline constexpr float kKeyEpsilon = 1e-6F;
+
+struct Convolution {
+  Rows<Act> x;
+  WeightView weight;
+  int taps;
+  Rows<Act> history;
+  int ring;
+
+  static Convolution of(const Call& call) {
+    const auto& op = call.op<op::Convolve>();
+    return {call.value(op.x), call.weight(op.weight), op.taps, call.value(op.history), op.ring};
+  }
+
+  // The weight on the row `back` places before the newest; 0 beyond the last tap.
+  STRAIT_DEVICE float tap(int channel, int back) const {
+    return back < taps ? element(weight, channel * taps + taps - 1 - back) : 0;
+  }
+
+  STRAIT_DEVICE bool remembers(int position, int back) const {
+    return back < taps && back <= position;
+  }
+
+  STRAIT_DEVICE Act* past(int slot, int position) const {
+    return history[slot] + position % ring * x.width;
+  }
+};
+
+struct Gates {
+  Rows<Act> a;
+  Rows<Act> b;
+  WeightView a_log;
+  WeightView dt_bias;
+
+  static Gates of(const Call& call) {
+    const auto& op = call.op<op::DecayGates>();
+    return {call.value(op.a), call.value(op.b), call.weight(op.a_log), call.weight(op.dt_bias)};
+  }
+
+  // What of a head needs no input.
+  STRAIT_DEVICE float2 constants(int head) const {
+    return {-expf(element(a_log, head)), element(dt_bias, head)};
+  }
+
+  // (g, beta)
+  STRAIT_DEVICE float2 at(int row, int head, float2 constants) const {
+    const float raw_beta = b[row][head];
+    const float time = static_cast<float>(a[row][head]) + constants.y;
+    return {constants.x * (time > 20 ? time : log1pf(expf(time))), sigmoid(raw_beta)};
+  }
+};
+
+// A slot is [value head][value element][key element].
+struct DeltaState {
+  Rows<float> slots;
+  op::DeltaShape shape;
+
+  static DeltaState of(const Call& call) {
+    const auto& op = call.op<op::DeltaRule>();
+    return {call.value<float>(op.state), op.shape};
+  }
+
+  STRAIT_DEVICE float* row(int slot, int head, int element) const {
+    return slots[slot] + (head * shape.value_size + element) * shape.key_size;
+  }
+
+  // Where a value head's q, k and v start among the channels.
+  STRAIT_DEVICE int q_at(int head) const {
+    return head / (shape.value_heads / shape.key_heads) * shape.key_size;
+  }
+  STRAIT_DEVICE int k_at(int head) const { return shape.keys() + q_at(head); }
+  STRAIT_DEVICE int v_at(int head) const { return 2 * shape.keys() + head * shape.value_size; }
+};
+
+struct OutputNorm {
+  Rows<Act> gate;
+  NormView norm;
+  Rows<Act> out;
+
+  // A head takes this many lanes, a piece each.
+  static constexpr int kLanes = kCudaMaxDeltaSize / kPiece;
+
+  static OutputNorm of(const Call& call) {
+    const auto& op = call.op<op::GatedNorm>();
+    return {call.value(op.gate), call.norm(op.norm), call.value(op.out)};
+  }
+
+  // The whole warp calls it; lanes beyond a head pass zeros.
+  STRAIT_DEVICE Piece apply(const Piece& x, const Piece& weight, const Piece& z) const {
+    const float squares = reduce_lanes<kLanes>(x.sum_of_squares(), Sum{});
+    const Piece normed =
+        normalised(x, inverse_rms(norm, squares, norm.weight.columns), norm, weight);
+    return Piece::of([&](int i) { return normed[i] * silu(z[i]); });
+  }
+};
+
+}  // namespace strait::cuda

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "backend/cuda/device/basics.cuh"
+
+namespace strait::cuda {
+
+struct Router {
+  Rows<Act> logits;
+  Rows<int32_t> experts;
+  Rows<float> weights;
+  bool renormalise;
+
+  static Router of(const Call& call) {
+    const auto& op = call.op<op::Route>();
+    return {call.value(op.logits), call.value<int32_t>(op.experts), call.value<float>(op.weights),
+            op.renormalise};
+  }
+
+  // One warp routes one row, and writes the result out if `store`. Lane j returns choice j.
+  STRAIT_DEVICE int route(int row, bool store) const {
+    constexpr int kEach = kCudaMaxExperts / kWarp;
+    // A bf16 logit above the complement of its index: the largest key is the next choice.
+    uint32_t keys[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int expert = i * kWarp + lane_id();
+      keys[i] = expert < logits.width ? sort_key(logits[row][expert]) | 0xFFFF : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) keys[i] -= keys[i] == 0 ? 0 : i * kWarp + lane_id();
+
+    uint32_t mine = 0;
+    uint32_t last = 0;
+    for (int choice = 0; choice < experts.width; ++choice) {
+      // Unsigned wrap-around sends the keys from `last` up to the bottom.
+      uint32_t best[2] = {};
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) best[i % 2] = max(best[i % 2], keys[i] - last);
+      last += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
+      if (lane_id() == choice) mine = last;
+    }
+    const int expert = 0xFFFF - (mine & 0xFFFF);
+    if (!store) return expert;
+
+    const bool chosen = lane_id() < experts.width;
+    const float top = logit_of(__shfl_sync(kAllLanes, mine, 0));
+    const float weight = chosen ? __expf(logit_of(mine) - top) : 0;
+    float sum = weight;
+    if (!renormalise) {
+      sum = 0;
+#pragma unroll
+      for (const uint32_t key : keys) sum += key == 0 ? 0 : __expf(logit_of(key) - top);
+    }
+    sum = reduce_lanes(sum, Sum{});
+    if (chosen) {
+      experts[row][lane_id()] = expert;
+      weights[row][lane_id()] = weight / sum;
+    }
+    return expert;
+  }
+
+ private:
+  STRAIT_DEVICE static float logit_of(uint32_t key) {
+    return __uint_as_float(__float_as_uint(from_sort_key(key)) & 0xFFFF0000);
+  }
+};
+
+}  // namespace strait::cuda

@@ -1,0 +1,250 @@
+#pragma once
+
+#include "backend/cuda/device/async_copy.cuh"
+
+// Products of bf16 tiles. A warpgroup (four warps) multiplies 64 x 16 by 16 x 64, each warp holding
+// 16 rows. Hopper does that with wgmma. Other cards get mma.sync on the same layouts, so every
+// kernel above this file is written once.
+namespace strait::cuda {
+
+inline constexpr int kWarpgroup = 128;
+
+// A panel is rows of 64 bf16 in shared memory, starting at a multiple of 1024 bytes. The pieces of
+// a row are permuted so that eight rows' pieces fall in different banks.
+inline constexpr int kPanelWidth = 64;
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelBytes = 64 * kPanelRowBytes;
+inline constexpr int kPanelSteps = kPanelWidth / 16;
+
+STRAIT_DEVICE Shared panel_piece(Shared panel, int row, int piece) {
+  return panel + row * kPanelRowBytes + ((piece ^ (row % 8)) << 4);
+}
+
+// Copies 64 rows into kPanels consecutive panels, with zeros past `rows` and `width`. Threads
+// 0 to `threads` - 1 take part, a multiple of 64; row_at(r) is asked only for rows that exist.
+template <int kPanels, class RowAt>
+STRAIT_DEVICE void fetch_panels(Shared panels, int rows, int width, int thread, int threads,
+                                RowAt row_at) {
+  const int piece = thread % 8;
+  for (int row = thread / 8; row < 64; row += threads / 8) {
+    const Act* source = row_at(row < rows ? row : 0) + piece * kPiece;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      copy_async(panel_piece(panels + panel * kPanelBytes, row, piece),
+                 source + panel * kPanelWidth,
+                 row < rows && panel * kPanelWidth + piece * kPiece < width);
+    }
+  }
+}
+
+// A warp's 16 x 16 left operand, or four 8 x 8 blocks.
+struct Fragment {
+  uint32_t at[4];
+};
+
+// A warp's 16 x 64 sums: at[j] has columns 8 j + 2 quad_lane() and the next, of row quad() and then
+// of row quad() + 8.
+struct Accumulator {
+  float at[8][4] = {};
+
+  // Columns 16 step to 16 step + 15, as the left operand of another product.
+  STRAIT_DEVICE Fragment fragment(int step) const {
+    const float (&left)[4] = at[2 * step];
+    const float (&right)[4] = at[2 * step + 1];
+    return {pack(left[0], left[1]), pack(left[2], left[3]), pack(right[0], right[1]),
+            pack(right[2], right[3])};
+  }
+
+  // visit(sum, half, column), where the row is quad() + 8 half.
+  template <class Visit>
+  STRAIT_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(at[j][i], i / 2, 8 * j + 2 * quad_lane() + i % 2);
+    }
+  }
+
+  // visit(sum, next sum, half, column), for even columns.
+  template <class Visit>
+  STRAIT_DEVICE void for_each_pair(Visit visit) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      visit(at[j][0], at[j][1], 0, 8 * j + 2 * quad_lane());
+      visit(at[j][2], at[j][3], 1, 8 * j + 2 * quad_lane());
+    }
+  }
+};
+
+// Lane 8 b + r gives the address of row r of block b.
+template <bool kTransposed = false>
+STRAIT_DEVICE Fragment load_blocks(Shared row) {
+  Fragment f;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(f.at[0]), "=r"(f.at[1]), "=r"(f.at[2]), "=r"(f.at[3])
+                 : "r"(row)
+                 : "memory");
+  }
+  return f;
+}
+
+// The four blocks of the 16 x 16 square at (16 row_step, 16 column_step), going down first...
+template <bool kTransposed = false>
+STRAIT_DEVICE Fragment load_down(Shared panel, int row_step, int column_step) {
+  return load_blocks<kTransposed>(
+      panel_piece(panel, 16 * row_step + lane_id() % 16, 2 * column_step + lane_id() / 16));
+}
+
+// ... or across first.
+template <bool kTransposed = false>
+STRAIT_DEVICE Fragment load_across(Shared panel, int row_step, int column_step) {
+  return load_blocks<kTransposed>(panel_piece(panel,
+                                              16 * row_step + lane_id() / 16 * 8 + lane_id() % 8,
+                                              2 * column_step + lane_id() / 8 % 2));
+}
+
+STRAIT_DEVICE uint32_t transpose_block(uint32_t block) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
+  return block;
+}
+
+// One warp: sums[16, 8] += a[16, 16] b[16, 8].
+STRAIT_DEVICE void mma(float (&sums)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+// Which of a panel's axes a product sums over.
+enum class Over { kColumns, kRows };
+
+// Products go between begin_products() and end_products(). Their sums may be touched after
+// await_products(), and then need settle(), which keeps the compiler from reading them early.
+STRAIT_DEVICE void settle(Accumulator& sums) {
+  sums.for_each([](float& sum, int, int) { asm volatile("" : "+f"(sum)::"memory"); });
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+STRAIT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+STRAIT_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+STRAIT_DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// 128-byte swizzle, with groups of eight rows 1024 bytes apart.
+STRAIT_DEVICE uint64_t describe(Shared start) {
+  return uint64_t{1} << 62 | uint64_t{64} << 32 | 64 << 16 | (start & 0x3FFFF) >> 4;
+}
+
+#define STRAIT_WGMMA                                                                     \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9," \
+  "%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+#define STRAIT_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+#define STRAIT_SUMS(s)                                                                    \
+  STRAIT_FOUR(s.at[0]), STRAIT_FOUR(s.at[1]), STRAIT_FOUR(s.at[2]), STRAIT_FOUR(s.at[3]), \
+      STRAIT_FOUR(s.at[4]), STRAIT_FOUR(s.at[5]), STRAIT_FOUR(s.at[6]), STRAIT_FOUR(s.at[7])
+
+// sums += a times the panel's columns (or rows) 16 step to 16 step + 15.
+template <Over kOver>
+STRAIT_DEVICE void multiply(Accumulator& sums, const Fragment& a, Shared panel, int step) {
+  constexpr bool kRows = kOver == Over::kRows;
+  asm volatile(STRAIT_WGMMA "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
+               : STRAIT_SUMS(sums)
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]),
+                 "l"(describe(panel) + step * (kRows ? kPanelRowBytes : 2)), "n"(kRows ? 1 : 0));
+}
+
+// sums += left right'
+STRAIT_DEVICE void multiply_panels(Accumulator& sums, Shared left, Shared right) {
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    asm volatile(STRAIT_WGMMA "%32, %33, 1, 1, 1, 0, 0;"
+                 : STRAIT_SUMS(sums)
+                 : "l"(describe(left) + 2 * step), "l"(describe(right) + 2 * step));
+  }
+}
+
+#else
+
+STRAIT_DEVICE void begin_products() {}
+STRAIT_DEVICE void end_products() {}
+STRAIT_DEVICE void await_products() {}
+
+template <Over kOver>
+STRAIT_DEVICE void multiply(Accumulator& sums, const Fragment& a, Shared panel, int step) {
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const Fragment b =
+        kOver == Over::kRows ? load_down<true>(panel, step, j) : load_across(panel, j, step);
+    mma(sums.at[2 * j], a, b.at[0], b.at[1]);
+    mma(sums.at[2 * j + 1], a, b.at[2], b.at[3]);
+  }
+}
+
+STRAIT_DEVICE void multiply_panels(Accumulator& sums, Shared left, Shared right) {
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    multiply<Over::kColumns>(sums, load_down(left, threadIdx.x / kWarp % 4, step), right, step);
+  }
+}
+
+#endif
+
+// A warp's 16 x 64 left operand.
+struct Strip {
+  Fragment at[kPanelSteps];
+
+  Strip() = default;
+
+  STRAIT_DEVICE explicit Strip(const Accumulator& sums) {
+#pragma unroll
+    for (int step = 0; step < kPanelSteps; ++step) at[step] = sums.fragment(step);
+    settle();
+  }
+
+  // Keeps the compiler from finishing the operand after begin_products().
+  STRAIT_DEVICE void settle() {
+#pragma unroll
+    for (Fragment& f : at) {
+      asm volatile("" : "+r"(f.at[0]), "+r"(f.at[1]), "+r"(f.at[2]), "+r"(f.at[3]));
+    }
+  }
+};
+
+template <Over kOver>
+STRAIT_DEVICE void multiply(Accumulator& sums, const Strip& a, Shared panel) {
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) multiply<kOver>(sums, a.at[step], panel, step);
+}
+
+template <int kCount>
+STRAIT_DEVICE void settle(Accumulator (&sums)[kCount]) {
+#pragma unroll
+  for (Accumulator& each : sums) settle(each);
+}
+
+// Runs products() on these sums, and meanwhile() while they are in flight.
+template <class Products, class Meanwhile, class... Sums>
+STRAIT_DEVICE void run_products(Products products, Meanwhile meanwhile, Sums&... sums) {
+  (settle(sums), ...);
+  begin_products();
+  products();
+  end_products();
+  meanwhile();
+  await_products();
+  (settle(sums), ...);
+}
+
+struct Idle {
+  STRAIT_DEVICE void operator()() const {}
+};
+
+}  // namespace strait::cuda

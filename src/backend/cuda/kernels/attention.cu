@@ -1,0 +1,295 @@
+// Flash attention over pages. A query is a (row, head) pair; a warpgroup takes 64 that share a key
+// head, so the heads of a group read each page once. Long sequences are cut by rows. Short ones are
+// cut by context, into splits that a second kernel merges.
+#include <numbers>
+
+#include "backend/cuda/device/kv_pages.cuh"
+#include "backend/cuda/device/tensor_cores.cuh"
+#include "backend/cuda/kernels/kernels.h"
+
+namespace strait::cuda {
+namespace {
+
+static_assert(kPageTokens == 64, "a page is one panel high");
+
+struct Arguments {
+  StepTables step;
+  Rows<Act> q;
+  KvPages cache;
+  int group;  // query heads for each key head
+  float scale;
+  Rows<Act> gate;
+  Rows<Act> out;
+  Rows<float> partials;  // only for short sequences
+  int splits;
+  int stages;
+
+  STRAIT_DEVICE int pages_a_split(const Sequence& sequence) const {
+    return ceil_div(ceil_div(sequence.position + sequence.rows, kPageTokens), splits);
+  }
+
+  // A head's weighted sum of values, then its largest score and its sum of weights.
+  STRAIT_DEVICE float* partial(int row, int split, int head) const {
+    return partials[row * splits + split] + head * (cache.head_size + 4);
+  }
+
+  STRAIT_DEVICE void write_pair(int row, int column, float first, float second) const {
+    if (gate) {
+      const float2 gates = unpack(*reinterpret_cast<const uint32_t*>(gate[row] + column));
+      first = rounded(first) * sigmoid(gates.x);
+      second = rounded(second) * sigmoid(gates.y);
+    }
+    *reinterpret_cast<uint32_t*>(out[row] + column) = pack(first, second);
+  }
+};
+
+STRAIT_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The running softmax of a lane's two queries, in base 2.
+struct Softmax {
+  float top[2] = {-1e30F, -1e30F};
+  float sum[2] = {};
+
+  // Turns scores into weights, and rescales what has been summed so far.
+  template <int kPanels>
+  STRAIT_DEVICE void update(Accumulator& scores, float scale, Accumulator (&values)[kPanels]) {
+    float best[2] = {-INFINITY, -INFINITY};
+    scores.for_each([&](float score, int half, int) { best[half] = max(best[half], score); });
+    float shrink[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float new_top = max(top[half], reduce_lanes<4>(best[half], Max{}) * scale);
+      shrink[half] = fast_exp2(top[half] - new_top);
+      sum[half] *= shrink[half];
+      top[half] = new_top;
+    }
+    scores.for_each([&](float& score, int half, int) {
+      score = fast_exp2(score * scale - top[half]);
+      sum[half] += score;
+    });
+    if (__any_sync(kAllLanes, shrink[0] != 1 || shrink[1] != 1)) {
+#pragma unroll
+      for (Accumulator& panel : values) {
+        panel.for_each([&](float& value, int half, int) { value *= shrink[half]; });
+      }
+    }
+  }
+};
+
+// The grid is (key heads x blocks of queries, sequences or chunks, splits).
+template <int kPanels>
+__global__ void __launch_bounds__(2 * kWarpgroup, 1)
+    attend_kernel(const __grid_constant__ Arguments a) {
+  constexpr int kTileBytes = kPanels * kPanelBytes;
+  const bool split = static_cast<bool>(a.partials);
+  if (split && blockIdx.y >= a.step.header->short_sequences) return await_previous();
+  // The last chunks have the most to do, so they go first.
+  const StepTables::Chunk chunk = split ? StepTables::Chunk{static_cast<int>(blockIdx.y)}
+                                        : a.step.chunks[gridDim.y - 1 - blockIdx.y];
+  const Sequence sequence = a.step.sequences[chunk.sequence];
+  const int first_row = split ? sequence.first_row : chunk.first_row;
+  const int first_position = sequence.position + first_row - sequence.first_row;
+  const int queries = (split ? sequence.rows : chunk.rows) * a.group;
+  const int key_head = blockIdx.x % a.cache.heads;
+  const int block_query = blockIdx.x / a.cache.heads * (blockDim.x / 2);
+  const int end = first_position +
+                  (min(block_query + static_cast<int>(blockDim.x) / 2, queries) - 1) / a.group + 1;
+  const int first_page = split ? blockIdx.z * a.pages_a_split(sequence) : 0;
+  const int pages =
+      min(ceil_div(end, kPageTokens) - first_page, split ? a.pages_a_split(sequence) : INT_MAX);
+  if (block_query >= queries || pages <= 0) return await_previous();
+
+  const int size = a.cache.head_size;
+  const int warp = warp_id();
+  const Shared q_tile = shared_address(shared_memory()) + warp / 4 * kTileBytes;
+  const Shared kv_tiles = shared_address(shared_memory()) + blockDim.x / kWarpgroup * kTileBytes;
+  const int32_t* page_table = a.step.pages + sequence.first_page + first_page;
+  int next_page = page_table[0];
+  Pipeline pipeline(pages, a.stages, [&](int index, int stage) {
+    const int page = next_page;
+    if (index + 1 < pages) next_page = page_table[index + 1];
+    // What lies past the end may be anything, and even a weight of 0 would let a NaN through.
+    const int tokens = end - (first_page + index) * kPageTokens;
+    const Shared keys = kv_tiles + 2 * stage * kTileBytes;
+    const Act* key_rows = a.cache.keys(page, key_head);
+    const Act* value_rows = a.cache.values(page, key_head);
+    fetch_panels<kPanels>(keys, tokens, size, threadIdx.x, blockDim.x,
+                          [&](int token) { return key_rows + token * size; });
+    fetch_panels<kPanels>(keys + kTileBytes, tokens, size, threadIdx.x, blockDim.x,
+                          [&](int token) { return value_rows + token * size; });
+  });
+  const bool starts_in_the_past = (first_page + 1) * kPageTokens <= sequence.position;
+  if (starts_in_the_past) pipeline.prime();
+  await_previous();
+  const int group_query = block_query + warp / 4 * 64;
+  const auto row_of = [&](int query) { return first_row + query / a.group; };
+  const auto head_of = [&](int query) { return key_head * a.group + query % a.group; };
+  fetch_panels<kPanels>(q_tile, queries - group_query, size, threadIdx.x % kWarpgroup, kWarpgroup,
+                        [&](int i) {
+                          const int query = min(group_query + i, queries - 1);
+                          return a.q[row_of(query)] + head_of(query) * size;
+                        });
+  commit_copies();
+  if (!starts_in_the_past) pipeline.prime();
+
+  const int my_query = group_query + warp % 4 * 16 + quad();
+  const int positions[2] = {first_position + my_query / a.group,
+                            first_position + (my_query + 8) / a.group};
+  const int unmasked = first_position + block_query / a.group + 1;
+  Accumulator values[kPanels];
+  Softmax softmax;
+  for (int page = first_page; page < first_page + pages; ++page) {
+    const Shared keys = kv_tiles + 2 * pipeline.acquire() * kTileBytes;
+    Accumulator scores;
+    run_products(
+        [&] {
+#pragma unroll
+          for (int i = 0; i < kPanels; ++i) {
+            multiply_panels(scores, q_tile + i * kPanelBytes, keys + i * kPanelBytes);
+          }
+        },
+        [&] { pipeline.refill(); }, scores);
+    if ((page + 1) * kPageTokens > unmasked) {
+      scores.for_each([&](float& score, int half, int token) {
+        if (page * kPageTokens + token > positions[half]) score = -INFINITY;
+      });
+    }
+    softmax.update(scores, a.scale, values);
+    const Strip weights(scores);
+    run_products(
+        [&] {
+#pragma unroll
+          for (int i = 0; i < kPanels; ++i) {
+            multiply<Over::kRows>(values[i], weights, keys + kTileBytes + i * kPanelBytes);
+          }
+        },
+        Idle{}, values);
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float sum = reduce_lanes<4>(softmax.sum[half], Sum{});
+    const int query = my_query + 8 * half;
+    if (query >= queries) continue;
+    const int row = row_of(query);
+    const int head = head_of(query);
+    const auto for_each_pair = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) {
+        values[i].for_each_pair([&](float first, float second, int of_half, int column) {
+          column += i * kPanelWidth;
+          if (of_half == half && column < size) visit(column, first, second);
+        });
+      }
+    };
+    if (split) {
+      auto* partial = reinterpret_cast<float2*>(a.partial(row, blockIdx.z, head));
+      for_each_pair(
+          [&](int column, float first, float second) { partial[column / 2] = {first, second}; });
+      partial[size / 2] = {softmax.top[half], sum};
+    } else {
+      const float inverse = 1 / sum;
+      for_each_pair([&](int column, float first, float second) {
+        a.write_pair(row, head * size + column, first * inverse, second * inverse);
+      });
+    }
+  }
+}
+
+constexpr int kMergeColumns = kCudaMaxHeadSize / 2;
+constexpr int kMergeParts = 4;
+
+// The grid is (heads, rows). A thread adds up two columns of every fourth split.
+__global__ void __launch_bounds__(kMergeColumns* kMergeParts)
+    merge_kernel(const __grid_constant__ Arguments a) {
+  __shared__ float4 parts[kMergeParts][kMergeColumns];
+  const StepTables::Row row = a.step.rows[blockIdx.y];
+  const int splits =
+      row.position / kPageTokens / a.pages_a_split(a.step.sequences[row.sequence]) + 1;
+  await_previous();
+  if (row.page < 0) return;
+  const int size = a.cache.head_size;
+  const int pair = threadIdx.x % kMergeColumns;
+  const int part = threadIdx.x / kMergeColumns;
+
+  // Two values, the largest score and the sum of weights.
+  float4 total = {0, 0, -1e30F, 0};
+  const auto add = [&](float4 other) {
+    const float top = max(total.z, other.z);
+    const float mine = fast_exp2(total.z - top);
+    const float theirs = fast_exp2(other.z - top);
+    total = {total.x * mine + other.x * theirs, total.y * mine + other.y * theirs, top,
+             total.w * mine + other.w * theirs};
+  };
+  constexpr int kBatch = 8;
+  for (int first = part; first < splits && 2 * pair < size; first += kBatch * kMergeParts) {
+    float4 batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      batch[i] = {0, 0, -1e30F, 0};
+      if (const int split = first + i * kMergeParts; split < splits) {
+        const auto* partial =
+            reinterpret_cast<const float2*>(a.partial(blockIdx.y, split, blockIdx.x));
+        batch[i] = {partial[pair].x, partial[pair].y, partial[size / 2].x, partial[size / 2].y};
+      }
+    }
+#pragma unroll
+    for (const float4& each : batch) add(each);
+  }
+  parts[part][pair] = total;
+  __syncthreads();
+  if (part != 0 || 2 * pair >= size) return;
+  for (int other = 1; other < kMergeParts; ++other) add(parts[other][pair]);
+  a.write_pair(blockIdx.y, blockIdx.x * size + 2 * pair, total.x / total.w, total.y / total.w);
+}
+
+Arguments arguments_of(const Call& call) {
+  const auto& attend = call.op<op::Attend>();
+  const auto* gate = call.launch.find<op::SigmoidGate>();
+  return {.step = call.step,
+          .q = call.value(attend.q),
+          .cache = {call.value(attend.cache), attend.kv_heads, attend.head_size},
+          .group = attend.heads / attend.kv_heads,
+          .scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(attend.head_size)),
+          .gate = call.value(gate != nullptr ? gate->gate : kNoValue),
+          .out = call.value(gate != nullptr ? gate->out : attend.out),
+          .splits = 1,
+          .stages = 1};
+}
+
+int tile_bytes(const Arguments& a) {
+  return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(a.cache.head_size, kPanelWidth))) *
+         kPanelBytes;
+}
+
+void start(const Call& call, const Arguments& a, int most_rows, int count, int warpgroups) {
+  const int tile = tile_bytes(a);
+  const auto kernel = tile == kPanelBytes       ? attend_kernel<1>
+                      : tile == 2 * kPanelBytes ? attend_kernel<2>
+                                                : attend_kernel<4>;
+  const dim3 grid(a.cache.heads * ceil_div(most_rows * a.group, 64 * warpgroups), count, a.splits);
+  call.start(kernel, grid, warpgroups * kWarpgroup, (warpgroups + 2 * a.stages) * tile, a);
+}
+
+}  // namespace
+
+void attend_splits(const Call& call) {
+  Arguments a = arguments_of(call);
+  const int rows = call.shape.short_rows;
+  a.partials = call.value<float>(call.launch.scratch.front());
+  a.splits = context_splits(rows);
+  start(call, a, std::min(rows, kMaxShortRows), call.shape.short_sequences, 1);
+  call.start(merge_kernel, dim3(a.group * a.cache.heads, rows), kMergeColumns * kMergeParts, 0, a);
+}
+
+void attend_tiles(const Call& call) {
+  Arguments a = arguments_of(call);
+  const bool roomy = 6 * tile_bytes(a) <= call.gpu.shared_bytes;
+  a.stages = roomy ? 2 : 1;
+  start(call, a, kChunkRows, call.chunks, roomy ? 2 : 1);
+}
+
+}  // namespace strait::cuda

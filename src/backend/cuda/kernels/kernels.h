@@ -1,0 +1,73 @@
+#pragma once
+
+#include "backend/cuda/call.h"
+
+// The host side of each kernel that plan/cuda_kernels.cc can choose.
+namespace strait::cuda {
+
+void embed(const Call& call);
+void residual_norm(const Call& call);
+void swiglu(const Call& call);
+
+void matvec(const Call& call);
+void experts_up_matvec(const Call& call);
+void experts_down_matvec(const Call& call);
+
+void matmul(const Call& call);
+void route(const Call& call);
+void experts_up_matmul(const Call& call);
+void experts_down_matmul(const Call& call);
+
+void rotate_store(const Call& call);
+void attend_splits(const Call& call);
+void attend_tiles(const Call& call);
+
+void gdn_step(const Call& call);
+void gdn_convolve(const Call& call);
+void gdn_chunks(const Call& call);
+void gated_norm(const Call& call);
+
+void sample(const Call& call);
+
+// One segment of a projection, for weights that cuBLASLt cannot multiply with the model dtype.
+void matmul_segment(const Call& call, const op::Project& project, const op::Segment& segment);
+
+// out[m, n] = x[m, k] weight[n, k]' + bias[n], all bf16 but for `out`.
+struct Gemm {
+  const void* x;
+  int64_t x_stride;
+  const void* weight;
+  const void* bias;
+  void* out;
+  int64_t out_stride;
+  DType out_dtype;
+  int m;
+  int n;
+  int k;
+  void* workspace;
+  size_t workspace_bytes;
+};
+void run_gemm(Gpu& gpu, const Gemm& gemm);
+
+// Brings a step from the host's tables to the device's, and resolves its stand-ins.
+struct StepUpload {
+  StepTables host;
+  StepTables device;
+  StepTables::Header header;
+  int chunks;
+  int pages;
+  int padded_rows;
+  int padded_outputs;
+  const SlotProgress* progress;
+};
+void upload_step(Gpu& gpu, StepUpload upload);
+
+// For loading and measuring.
+void fill_dummy(Gpu& gpu, std::byte* target, DType dtype, int64_t count, DummyGenerator generator);
+void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes);
+void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
+
+// Whether the code that this device runs has programmatic dependent launch.
+bool has_dependent_launch();
+
+}  // namespace strait::cuda

@@ -1,0 +1,320 @@
+// Projections of up to eight rows. A block takes tiles of 16 weight rows in turn, and its warps
+// share a tile's columns. The activations lie on the narrow axis of the MMA.
+#include "backend/cuda/device/routing.cuh"
+#include "backend/cuda/device/weight_stream.cuh"
+#include "backend/cuda/kernels/kernels.h"
+
+namespace strait::cuda {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kMostStagedBytes = 72 << 10;
+
+// The warps' sums for one row of activations: two weight rows for each quad, padded against bank
+// conflicts. There are two sets, so that a tile needs one barrier.
+struct Partials {
+  float2 at[2][8][kWarps + 2];
+};
+
+struct Input {
+  Rows<Act> x;
+  int rows;
+  const StepTables::Output* selection;  // or null to take the rows in order
+  NormView norm;
+  Rows<Act> normed;
+  bool staged;  // else it is too wide for shared memory
+  int ring_bytes;
+
+  STRAIT_PORTABLE int staged_bytes() const {
+    return staged ? rows * StagedRows::stride(x.width) * static_cast<int>(sizeof(Act)) : 0;
+  }
+  int bytes_beside_rings() const {
+    return staged_bytes() + rows * static_cast<int>(sizeof(Partials));
+  }
+  int shared_bytes() const { return kWarps * ring_bytes + bytes_beside_rings(); }
+
+  STRAIT_DEVICE std::byte* ring() const { return shared_memory() + warp_id() * ring_bytes; }
+  STRAIT_DEVICE Partials* partials() const {
+    return reinterpret_cast<Partials*>(shared_memory() + kWarps * ring_bytes);
+  }
+  STRAIT_DEVICE Act* staging() const { return reinterpret_cast<Act*>(partials() + rows); }
+  STRAIT_DEVICE Strided chunks() const {
+    return {warp_id(), ceil_div(x.width, kPanelWidth), kWarps};
+  }
+};
+
+// A thread's pieces when the block stages the input: each row gets a power of two of the warps.
+struct StagingShare {
+  int warps;
+  int row;
+  int first;
+  int step;
+
+  STRAIT_DEVICE explicit StagingShare(int rows) {
+    const int shift = __clz(rows - 1) - 28;
+    warps = 1 << shift;
+    row = warp_id() >> shift;
+    step = warps * kWarp * kPiece;
+    first = (threadIdx.x * kPiece) & (step - 1);
+  }
+};
+
+// Waits for the input and leaves it in shared memory, normalised if there is a norm.
+STRAIT_DEVICE void stage_normalised(const Input& input) {
+  __shared__ float squares[kWarps];
+  const StagingShare share(input.rows);
+  const int width = input.x.width;
+  const bool active = share.row < input.rows;
+  const bool has_norm = input.norm.weight.data != nullptr;
+  const Act* source =
+      input.x[input.selection != nullptr && active ? input.selection[share.row].row : share.row];
+  Act* target = input.staging() + share.row * StagedRows::stride(width);
+  Piece weight{};
+  if (has_norm && share.first < width) weight = piece_of(input.norm.weight, share.first);
+  await_previous();
+  if (!input.staged) return;
+
+  float sum = 0;
+#pragma unroll 2
+  for (int i = share.first; active && i < round_up(width, kPanelWidth); i += share.step) {
+    const uint4 bits = i < width ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
+    *reinterpret_cast<uint4*>(target + i) = bits;
+    sum += Piece(bits).sum_of_squares();
+  }
+  if (has_norm) {
+    squares[warp_id()] = reduce_lanes(sum, Sum{});
+    __syncthreads();
+    const bool of_my_row = lane_id() < share.warps;
+    sum = reduce_lanes<kWarps>(of_my_row ? squares[share.row * share.warps + lane_id()] : 0, Sum{});
+    const float scale = inverse_rms(input.norm, __shfl_sync(kAllLanes, sum, 0), width);
+    for (int i = share.first; active && i < width; i += share.step) {
+      const Piece normed = normalised(Piece(target + i), scale, input.norm, weight);
+      if (i + share.step < width) weight = piece_of(input.norm.weight, i + share.step);
+      normed.store(target + i);
+      if (input.normed && blockIdx.x == 0) normed.store(input.normed[share.row] + i);
+    }
+  }
+  __syncthreads();
+}
+
+// The right operands, from wherever the input is.
+struct Operands {
+  StagedRows staged;
+  const Act* direct;
+  int width;
+
+  STRAIT_DEVICE explicit Operands(const Input& input)
+      : staged(input.staging(), input.rows, input.x.width),
+        direct(input.staged ? nullptr : input.x[min(quad(), input.rows - 1)] + 2 * quad_lane()),
+        width(input.x.width) {}
+
+  STRAIT_DEVICE Fragment load(int column) const {
+    if (direct == nullptr) return staged.load(column);
+    Fragment blocks;
+#pragma unroll
+    for (int i = 0; i < 4; ++i, column += kPiece) {
+      blocks.at[i] = column < width ? *reinterpret_cast<const uint32_t*>(direct + column) : 0;
+    }
+    return blocks;
+  }
+};
+
+// Adds up the warps' sums of a tile. Warp r gets input row r's, for tile rows quad() and quad()
+// + 8.
+STRAIT_DEVICE float2 gather_sums(const Input& input, int& set, float4 sums) {
+  Partials* partials = input.partials();
+  const int warp = warp_id();
+  const int row = 2 * quad_lane();
+  set ^= 1;
+  if (row < input.rows) partials[row].at[set][quad()][warp] = {sums.x, sums.z};
+  if (row + 1 < input.rows) partials[row + 1].at[set][quad()][warp] = {sums.y, sums.w};
+  __syncthreads();
+  if (warp >= input.rows) return {};
+  const auto* four =
+      reinterpret_cast<const float4*>(&partials[warp].at[set][quad()][4 * quad_lane()]);
+  const float4 a = four[0];
+  const float4 b = four[1];
+  return {reduce_lanes<4>(a.x + a.z + b.x + b.z, Sum{}),
+          reduce_lanes<4>(a.y + a.w + b.y + b.w, Sum{})};
+}
+
+struct Segment {
+  WeightView matrix;
+  WeightView bias;
+  int column;
+  int first_block;
+  int blocks;
+};
+
+struct ProjectArguments {
+  Input input;
+  Segment segments[kCudaMaxSegments];
+  int segment_count;
+  Rows<Act> hidden;    // of a SwiGlu on the first rows
+  Rows<Act> residual;  // of an Add, whose result is then `out`
+  Rows<Act> out;
+  Rows<float> logits;  // in place of `out`
+};
+
+__global__ void __launch_bounds__(kThreads, 2)
+    project_kernel(const __grid_constant__ ProjectArguments a) {
+  int index = 0;
+  while (index + 1 < a.segment_count && blockIdx.x >= a.segments[index + 1].first_block) ++index;
+  const Segment& segment = a.segments[index];
+  const Tiling tiling{segment.matrix.rows, index == 0 ? a.hidden.width : 0};
+  WeightStream stream(
+      segment.matrix,
+      {static_cast<int>(blockIdx.x) - segment.first_block, tiling.tiles(), segment.blocks},
+      a.input.chunks(), a.input.ring(), a.input.ring_bytes,
+      [=](int tile) { return tiling.rows_of(tile); });
+  stage_normalised(a.input);
+
+  // Of the four lanes that get a pair of sums, the first writes one and the second the other.
+  const int row = warp_id();
+  const int half = quad_lane();
+  const bool writes = row < a.input.rows && half < 2;
+  const auto feature_of = [&](int tile) { return 16 * tile + 8 * half + quad(); };
+  Act residual{};
+  int set = 0;
+  stream.run(
+      Operands(a.input),
+      [&](int tile) {
+        if (a.residual && writes && feature_of(tile) < tiling.rows) {
+          residual = a.residual[row][feature_of(tile)];
+        }
+      },
+      [&](int tile, float4 warp_sums) {
+        float2 sums = gather_sums(a.input, set, warp_sums);
+        if (!writes) return;
+        if (segment.bias.data != nullptr) {
+          const TileRows rows = tiling.rows_of(tile);
+          sums.x +=
+              element(segment.bias, min(static_cast<int>(rows.upper) + quad(), tiling.rows - 1));
+          sums.y +=
+              element(segment.bias, min(static_cast<int>(rows.lower) + quad(), tiling.rows - 1));
+        }
+        if (tiling.is_gated(tile)) {
+          if (half == 0) a.hidden[row][8 * tile + quad()] = silu(rounded(sums.x)) * rounded(sums.y);
+        } else if (feature_of(tile) < tiling.rows) {
+          const float sum = half == 0 ? sums.x : sums.y;
+          const int column = segment.column + feature_of(tile);
+          if (a.logits) {
+            a.logits[row][column] = sum;
+          } else {
+            a.out[row][column] = a.residual ? rounded(sum) + static_cast<float>(residual) : sum;
+          }
+        }
+      });
+}
+
+struct ExpertsUpArguments {
+  Input input;
+  Router router;
+  WeightView matrix;
+  Rows<Act> hidden;
+};
+
+// Every block routes for itself, which is quicker than a kernel in between.
+__global__ void __launch_bounds__(kThreads, 2)
+    experts_up_kernel(const __grid_constant__ ExpertsUpArguments a) {
+  __shared__ int experts[kCudaFewRows * kCudaMaxChosen];
+  const int chosen = a.router.experts.width;
+  const int warp = warp_id();
+  wait_for_previous();
+  if (warp < a.input.rows) {
+    const int expert = a.router.route(warp, blockIdx.x == 0);
+    if (lane_id() < chosen) experts[warp * chosen + lane_id()] = expert;
+    // The next kernel reads the routes before it waits, to start on its own weights.
+    if (blockIdx.x == 0) __threadfence();
+  }
+  __syncthreads();
+
+  const Tiling tiling{a.matrix.rows, a.matrix.rows / 2};
+  const int tiles = tiling.tiles();
+  WeightStream stream(
+      a.matrix,
+      {static_cast<int>(blockIdx.x), a.input.rows * chosen * tiles, static_cast<int>(gridDim.x)},
+      a.input.chunks(), a.input.ring(), a.input.ring_bytes,
+      [&](int tile) { return tiling.rows_of(tile % tiles, experts[tile / tiles]); });
+  stage_normalised(a.input);
+
+  int set = 0;
+  stream.run(
+      Operands(a.input), [](int) {},
+      [&](int tile, float4 warp_sums) {
+        const float2 sums = gather_sums(a.input, set, warp_sums);
+        const int within_row = tile - warp * chosen * tiles;
+        if (within_row >= 0 && within_row < chosen * tiles && quad_lane() == 0) {
+          a.hidden[warp][8 * within_row + quad()] = silu(sums.x) * sums.y;
+        }
+      });
+}
+
+Input input_of(const Call& call, ValueId x, int stage) {
+  Input input{.x = call.value(x), .rows = call.rows(x)};
+  if (const auto* norm = call.launch.find<op::Norm>()) {
+    const auto* select = call.launch.find<op::SelectOutputs>();
+    input.normed = input.x;
+    input.x = call.value(select != nullptr ? select->x : norm->x);
+    input.selection = select != nullptr ? call.step.outputs : nullptr;
+    input.norm = call.norm(norm->norm);
+  }
+  input.staged = true;
+  input.staged = input.norm.weight.data != nullptr || input.staged_bytes() <= kMostStagedBytes;
+  input.ring_bytes = ring_bytes(call.gpu, kWarps, input.bytes_beside_rings(), stage);
+  return input;
+}
+
+// As few blocks as give each no more tiles than it would have with one on every multiprocessor.
+int blocks_for(int tiles, int multiprocessors) {
+  return ceil_div(tiles, ceil_div(tiles, std::max(multiprocessors, 1)));
+}
+
+}  // namespace
+
+void matvec(const Call& call) {
+  const auto& project = call.op<op::Project>();
+  ProjectArguments a{};
+  int stage = 0;
+  int64_t bytes = 0;
+  for (const op::Segment& segment : project.segments) {
+    stage = std::max(stage, stage_bytes(call.weight(segment.matrix)));
+    bytes += call.schedule.plan.weights[segment.matrix].bytes();
+  }
+  int blocks = 0;
+  for (const op::Segment& segment : project.segments) {
+    const WeightView matrix = call.weight(segment.matrix);
+    const int64_t share =
+        call.gpu.multiprocessors * call.schedule.plan.weights[segment.matrix].bytes() / bytes;
+    const int count = blocks_for(Tiling{matrix.rows, 0}.tiles(), static_cast<int>(share));
+    a.segments[a.segment_count++] = {matrix, call.weight(segment.bias), segment.column, blocks,
+                                     count};
+    blocks += count;
+  }
+  a.input = input_of(call, project.x, stage);
+
+  const Value& last = call.schedule.plan.values[project.outs.back()];
+  if (const auto* add = call.launch.find<op::Add>()) {
+    a.residual = call.value(add->residual);
+    a.out = call.value(add->out);
+  } else if (last.dtype == DType::kF32) {
+    a.logits = call.value<float>(project.outs.back());
+  } else if (a.out = call.value(project.outs.back()); a.out) {
+    a.out.data -= last.column;  // the first results may have no address of their own
+  }
+  if (const auto* gate = call.launch.find<op::SwiGlu>()) a.hidden = call.value(gate->out);
+  call.start(project_kernel, blocks, kThreads, a.input.shared_bytes(), a);
+}
+
+void experts_up_matvec(const Call& call) {
+  const auto& up = call.op<op::ExpertsUp>();
+  const WeightView matrix = call.weight(up.matrix);
+  const ExpertsUpArguments a{input_of(call, up.x, stage_bytes(matrix)), Router::of(call), matrix,
+                             call.value(up.out)};
+  const int tiles = a.input.rows * a.hidden.width / 8;
+  call.start(experts_up_kernel, blocks_for(tiles, call.gpu.multiprocessors), kThreads,
+             a.input.shared_bytes(), a);
+}
+
+}  // namespace strait::cuda
