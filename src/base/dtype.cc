@@ -29,7 +29,7 @@ constexpr auto kCast = [](auto value) { return static_cast<To>(value); };
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  static constexpr std::array<std::string_view, 4> kNames = {"bf16", "f16", "f32", "i32"};
+  static constexpr std::array<std::string_view, 5> kNames = {"bf16", "f16", "f32", "i32", "fp8"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -50,6 +50,8 @@ void to_floats(DType dtype, const std::byte* source, std::span<float> values) {
       return load_each<float>(source, values, kCast<float>);
     case DType::kI32:
       return load_each<int32_t>(source, values, kCast<float>);
+    case DType::kFP8:
+      return load_each<uint8_t>(source, values, fp8_to_float);
   }
 }
 
@@ -63,6 +65,8 @@ void from_floats(DType dtype, std::span<const float> values, std::byte* target) 
       return store_each(values, target, kCast<float>);
     case DType::kI32:
       return store_each(values, target, kCast<int32_t>);
+    case DType::kFP8:
+      return store_each(values, target, float_to_fp8);
   }
 }
 

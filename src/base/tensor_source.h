@@ -6,13 +6,15 @@
 #include <string>
 #include <vector>
 
-#include "base/dtype.h"
+#include "base/format.h"
 
 namespace strait {
 
 struct TensorInfo {
   DType dtype = DType::kBF16;
-  std::vector<int64_t> shape;
+  std::vector<int64_t> shape;  // in weights, however the file packs them
+  Format format = Format::kFloat;
+  bool fp8_input = false;  // the checkpoint asks for W8A8
 };
 
 // The tensors that a checkpoint stores.
@@ -26,6 +28,7 @@ class TensorSource {
   virtual const TensorInfo* find(const std::string& name) const = 0;
 
   // Copies the tensor's bytes from `offset` on. Several threads may call it at once.
+  // A quantised tensor reads as one CodedRow after another, and only in whole rows.
   virtual void read(const std::string& name, int64_t offset, std::span<std::byte> target) const = 0;
 };
 

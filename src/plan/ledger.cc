@@ -8,8 +8,8 @@ namespace strait {
 namespace {
 
 std::string_view kind_of(Role role) {
-  static constexpr std::array<std::string_view, 6> kKinds = {"activation", "wide", "index",
-                                                             "scratch",    "kv",   "state"};
+  static constexpr std::array<std::string_view, 7> kKinds = {
+      "activation", "narrow", "wide", "index", "scratch", "kv", "state"};
   return kKinds.at(static_cast<size_t>(role));
 }
 
@@ -167,12 +167,13 @@ class Bookkeeper {
       LedgerEntry entry{.name = weight.name,
                         .kind = "weight",
                         .dtype = weight.dtype,
+                        .format = weight.format,
                         .shape = {weight.groups, weight.rows, weight.columns},
                         .bytes_allocated = end - offsets[id]};
       while (entry.shape.size() > 1 && entry.shape.front() == 1) {
         entry.shape.erase(entry.shape.begin());
       }
-      if (weight.dtype == DType::kF32) {
+      if (!weight.quantised() && weight.dtype == DType::kF32) {
         entry.reason =
             weight.computed.empty() ? WideReason::kStored : WideReason::kRotaryFrequencies;
       }

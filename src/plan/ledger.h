@@ -12,8 +12,9 @@ namespace strait {
 // One value or weight of a step. Bytes count each element once for each launch that needs it.
 struct LedgerEntry {
   std::string name;
-  std::string_view kind;  // activation, wide, index, scratch, kv, state or weight
+  std::string_view kind;  // activation, narrow, wide, index, scratch, kv, state or weight
   DType dtype = DType::kBF16;
+  Format format = Format::kFloat;  // of a weight; any other replaces the dtype
   std::vector<int64_t> shape;
   int64_t bytes_written = 0;
   int64_t bytes_read = 0;

@@ -73,11 +73,18 @@ struct Rotate {
   ValueId out;
 };
 
+// An FP8 cache holds each key and value divided by these. Any other ignores them.
+struct KvScales {
+  float key = 1;
+  float value = 1;
+};
+
 // Writes each row's key and value to its page, which has kPageTokens of both.
 struct StoreKv {
   ValueId k;
   ValueId v;
   ValueId cache;
+  KvScales scales;
 };
 
 // Causal softmax(q k / sqrt(head_size)) v over the cache. Query head n uses key head
@@ -89,6 +96,7 @@ struct Attend {
   int kv_heads;
   int head_size;
   ValueId out;
+  KvScales scales;
 };
 
 // x * sigmoid(gate)
@@ -125,6 +133,16 @@ struct DeltaShape {
   int value_heads;
   int key_size;
   int value_size;
+  bool interleaved = false;  // value heads take the key heads in turn, as GGUF orders them
+
+  STRAIT_PORTABLE int key_head_of(int value_head) const {
+    return interleaved ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
+
+  // Whether this is the first value head that uses its key head.
+  STRAIT_PORTABLE bool leads(int value_head) const {
+    return interleaved ? value_head < key_heads : value_head % (value_heads / key_heads) == 0;
+  }
 
   STRAIT_PORTABLE int keys() const { return key_heads * key_size; }
   STRAIT_PORTABLE int values() const { return value_heads * value_size; }
@@ -132,7 +150,7 @@ struct DeltaShape {
 };
 
 // The gated delta rule. `qkv` is all q heads, all k heads, all v heads. For value head n, with
-// q and k of head n / (value_heads / key_heads), each divided by sqrt(sum of squares + 1e-6):
+// q and k of its key head, each divided by sqrt(sum of squares + 1e-6):
 //   S = exp(g) S;  S += k (beta (v - S'k))';  out = S'q / sqrt(key_size)
 // `state` holds S as of the last row that is no draft. Draft rows leave their qkv and gates in the
 // pending rings (`ring` rows, by position modulo `ring`; absent if Limits::drafts is 0), and the

@@ -11,7 +11,8 @@ namespace strait {
 namespace {
 
 bool can_share_matrix(const Linear& a, const Linear& b) {
-  return a.matrix.dtype == b.matrix.dtype && a.bias.has_value() == b.bias.has_value() &&
+  return a.matrix.type_name() == b.matrix.type_name() && a.matrix.fp8_input == b.matrix.fp8_input &&
+         a.bias.has_value() == b.bias.has_value() &&
          (!a.bias || !b.bias || a.bias->dtype == b.bias->dtype);
 }
 

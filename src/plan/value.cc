@@ -20,6 +20,8 @@ std::string_view explain(WideReason reason) {
       return "thread tile: the operands and sums of f32 vector units, sized for one core's cache";
     case WideReason::kRotaryFrequencies:
       return "rotary frequencies: the position multiplies their error";
+    case WideReason::kQuantisationScales:
+      return "quantisation scales: one for many narrow numbers";
     case WideReason::kStored:
       return "weight that the checkpoint stores as f32";
   }

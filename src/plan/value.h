@@ -14,6 +14,7 @@ inline constexpr ValueId kNoValue = -1;
 
 enum class Role : uint8_t {
   kActivation,  // passes between ops, in the model dtype
+  kNarrow,      // a quantised copy of an activation, for a matrix product
   kWide,        // passes between ops, in f32 for a stated reason
   kIndex,       // integers: token ids, expert ids, the step's description
   kScratch,     // private to one launch
@@ -35,6 +36,7 @@ enum class WideReason : uint8_t {
   kThreadTile,
   kRotaryFrequencies,
   kStored,
+  kQuantisationScales,
 };
 std::string_view explain(WideReason reason);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <span>
 
 namespace strait {
@@ -27,12 +28,44 @@ DummyGenerator dummy_generator(const Weight& weight) {
   return {seed, weight.dummy.low / scale, scale};
 }
 
+DummyCodes dummy_codes(const Weight& weight) {
+  // The deviation that a unit of 1 gives, measured on a sample row.
+  constexpr int kSample = 1024;
+  DummyCodes codes{layout_of(weight.format), kSample, 0, 1};
+  std::array<float, kSample> row{};
+  std::array<float, kSample> values{};
+  auto* memory = reinterpret_cast<std::byte*>(row.data());
+  codes.fill(0, CodedRow(codes.layout, kSample, memory), 0, 1);
+  dequantise(weight.format, memory, values);
+  float squares = 0;
+  for (const float value : values) squares += value * value;
+  const float wanted = (weight.dummy.high - weight.dummy.low) / std::sqrt(12.0F);
+  const float exponent = std::round(std::log2(wanted / std::sqrt(squares / kSample)));
+  const bool halves = codes.layout.block > 0 && codes.layout.block_dtype == DType::kF16;
+  codes.unit = std::exp2(std::max(exponent, halves ? -24.0F : -60.0F));
+  codes.columns = weight.columns;
+  codes.seed = dummy_generator(weight).seed;
+  return codes;
+}
+
+void row_to_floats(const Weight& weight, const std::byte* row, std::span<float> values) {
+  if (weight.quantised()) return dequantise(weight.format, row, values);
+  to_floats(weight.dtype, row, values);
+}
+
 void read_rows(const Weight& weight, const TensorSource* source, int64_t first, int64_t count,
                std::byte* target) {
   if (!weight.computed.empty()) {
     const auto values = std::span(weight.computed);
     from_floats(weight.dtype, values.subspan(first * weight.columns, count * weight.columns),
                 target);
+    return;
+  }
+  if (source == nullptr && weight.quantised()) {
+    const DummyCodes codes = dummy_codes(weight);
+    for (int64_t row = first; row < first + count; ++row, target += weight.loaded_row_bytes()) {
+      codes.fill(row, CodedRow(codes.layout, weight.columns, target), 0, 1);
+    }
     return;
   }
   if (source == nullptr) {
@@ -46,8 +79,8 @@ void read_rows(const Weight& weight, const TensorSource* source, int64_t first, 
       continue;
     }
     const int64_t rows = std::min(count, run.count - first);
-    const auto bytes = static_cast<size_t>(rows * weight.row_bytes());
-    source->read(run.tensor, (run.first + first) * weight.row_bytes(), {target, bytes});
+    const auto bytes = static_cast<size_t>(rows * weight.loaded_row_bytes());
+    source->read(run.tensor, (run.first + first) * weight.loaded_row_bytes(), {target, bytes});
     target += bytes;
     count -= rows;
     first = 0;

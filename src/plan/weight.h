@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "base/dtype.h"
+#include "base/coded_row.h"
 #include "base/random.h"
 #include "base/tensor_source.h"
+#include "plan/dummy_codes.h"
 
 namespace strait {
 
@@ -43,7 +45,24 @@ struct Weight {
   // Set by the recorder. A back end may repack a matrix; it keeps the others as they are.
   bool is_matrix = false;
 
-  int64_t row_bytes() const { return int64_t{columns} * size_of(dtype); }
+  // Only a matrix or an embedding table can be quantised, and its `dtype` then means nothing.
+  Format format = Format::kFloat;
+  bool fp8_input = false;  // large batches may quantise what it multiplies
+
+  bool quantised() const { return format != Format::kFloat; }
+
+  // The name of its format, or of its dtype.
+  std::string_view type_name() const { return quantised() ? name_of(format) : name_of(dtype); }
+
+  // As read_rows() gives it.
+  int64_t loaded_row_bytes() const {
+    return quantised() ? CodedRow::bytes(layout_of(format), columns) : row_bytes();
+  }
+
+  // As a kernel reads it.
+  int64_t row_bytes() const {
+    return quantised() ? packed_row_bytes(format, columns) : int64_t{columns} * size_of(dtype);
+  }
   int64_t bytes() const { return row_bytes() * rows * groups; }
 };
 
@@ -59,10 +78,14 @@ struct DummyGenerator {
   }
 };
 DummyGenerator dummy_generator(const Weight& weight);
+DummyCodes dummy_codes(const Weight& weight);
 
-// Copies `count` rows in the weight's dtype, counting rows through the groups. Without a source it
-// makes dummy rows. Several threads may call it at once.
+// Copies `count` rows, in the weight's dtype or as CodedRows, counting rows through the groups.
+// Without a source it makes dummy rows. Several threads may call it at once.
 void read_rows(const Weight& weight, const TensorSource* source, int64_t first, int64_t count,
                std::byte* target);
+
+// The numbers of one row that read_rows() gave.
+void row_to_floats(const Weight& weight, const std::byte* row, std::span<float> values);
 
 }  // namespace strait
