@@ -29,7 +29,8 @@ constexpr auto kCast = [](auto value) { return static_cast<To>(value); };
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  static constexpr std::array<std::string_view, 5> kNames = {"bf16", "f16", "f32", "i32", "fp8"};
+  static constexpr std::array<std::string_view, 6> kNames = {"bf16", "f16", "f32",
+                                                             "i32",  "fp8", "i8"};
   return kNames.at(static_cast<size_t>(dtype));
 }
 
@@ -52,6 +53,8 @@ void to_floats(DType dtype, const std::byte* source, std::span<float> values) {
       return load_each<int32_t>(source, values, kCast<float>);
     case DType::kFP8:
       return load_each<uint8_t>(source, values, fp8_to_float);
+    case DType::kI8:
+      return load_each<int8_t>(source, values, kCast<float>);
   }
 }
 
@@ -67,6 +70,8 @@ void from_floats(DType dtype, std::span<const float> values, std::byte* target) 
       return store_each(values, target, kCast<int32_t>);
     case DType::kFP8:
       return store_each(values, target, float_to_fp8);
+    case DType::kI8:
+      return store_each(values, target, kCast<int8_t>);
   }
 }
 

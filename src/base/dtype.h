@@ -8,14 +8,14 @@
 
 namespace strait {
 
-enum class DType : uint8_t { kBF16, kF16, kF32, kI32, kFP8 };
+enum class DType : uint8_t { kBF16, kF16, kF32, kI32, kFP8, kI8 };
 
 constexpr int size_of(DType dtype) {
-  if (dtype == DType::kFP8) return 1;
+  if (dtype == DType::kFP8 || dtype == DType::kI8) return 1;
   return dtype == DType::kBF16 || dtype == DType::kF16 ? 2 : 4;
 }
 
-// "bf16", "f16", "f32", "i32" or "fp8".
+// "bf16", "f16", "f32", "i32", "fp8" or "i8".
 std::string_view name_of(DType dtype);
 
 constexpr float bf16_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
