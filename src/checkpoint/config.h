@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "base/dtype.h"
 
 namespace strait {
+
+class Recipe;
 
 inline constexpr int kMaxLayers = 512;
 
@@ -52,7 +55,8 @@ struct GdnConfig {
   int key_size = 0;
   int value_size = 0;
   int conv_taps = 4;
-  bool packed = false;  // q, k, v and z share a tensor, as do b and a, key head by key head
+  bool packed = false;       // q, k, v and z share a tensor, as do b and a, key head by key head
+  bool interleaved = false;  // value heads take the key heads in turn, as GGUF orders them
 };
 
 struct MlpConfig {
@@ -85,6 +89,8 @@ struct ModelConfig {
   GdnConfig gdn;
   MlpConfig mlp;
   MoeConfig moe;
+
+  std::shared_ptr<const Recipe> recipe;  // what the config says is quantised; null if nothing is
 };
 
 // Where a config lies. `path` is that file, under any name, or its folder.

@@ -51,18 +51,26 @@ std::optional<int64_t> memory_budget(const InspectArguments& arguments, Device d
   return usable_bytes(device, info->free_bytes, arguments.engine);
 }
 
+std::string_view format_name(const LedgerEntry& entry) {
+  return entry.format == Format::kFloat ? name_of(entry.dtype) : name_of(entry.format);
+}
+
 Inspection inspect(const ModelFiles& files, InspectArguments& arguments) {
   Inspection found{.shape = requested_shape(arguments)};
   EngineOptions& options = arguments.engine;
   options.max_num_seqs = std::max(options.max_num_seqs, found.shape.sequences());
   const Device device = choose_device(options);
-  const Plan plan = record_model(files.config, files.tensors.get(), options.dtype, 0);
+  const Plan plan =
+      record_model(files.config, files.tensors.get(), options.dtype, 0, options.kv_dtype);
+  const std::optional<DeviceInfo> info = probe_device(device);
+  const bool fp8_products = !info || info->fp8_products;
   const auto fit = [&](int64_t budget) {
-    Schedule schedule = fit_schedule(plan, files.config.context, device, options, budget);
+    Schedule schedule =
+        fit_schedule(plan, files.config.context, device, options, budget, fp8_products);
     if (schedule.options.limits.rows >= found.shape.rows()) return schedule;
     EngineOptions wider = options;
     wider.max_num_batched_tokens = found.shape.rows();
-    return fit_schedule(plan, files.config.context, device, wider, budget);
+    return fit_schedule(plan, files.config.context, device, wider, budget, fp8_products);
   };
 
   found.schedule = fit(INT64_MAX);
@@ -99,7 +107,8 @@ Json to_json(const ModelConfig& config, const Inspection& found) {
   for (const LedgerEntry& entry : found.ledger.entries) {
     values.push_back(
         {{"name", entry.name},
-         {"dtype", name_of(entry.dtype)},
+         {"dtype", is_fp8(entry.format) ? name_of(DType::kFP8) : format_name(entry)},
+         {"format", name_of(entry.format)},
          {"shape", entry.shape},
          {"bytes_written", entry.bytes_written},
          {"bytes_read", entry.bytes_read},
@@ -150,7 +159,7 @@ std::string describe_ledger(const Ledger& ledger) {
   std::set<WideReason> reasons;
   for (const LedgerEntry& entry : ledger.entries) {
     const std::string key = fmt::format("{} {} {} {}", without_layer(entry.name),
-                                        name_of(entry.dtype), entry.shape, entry.kernel);
+                                        format_name(entry), entry.shape, entry.kernel);
     const auto [place, is_new] = index_of.try_emplace(key, lines.size());
     if (is_new) lines.push_back({&entry});
     Line& line = lines[place->second];
@@ -164,7 +173,7 @@ std::string describe_ledger(const Ledger& ledger) {
   std::vector<std::vector<std::string>> rows{
       {"name", "count", "kind", "dtype", "shape", "written", "read", "kernel"}};
   for (const auto& [entry, count, written, read] : lines) {
-    std::string dtype(name_of(entry->dtype));
+    std::string dtype(format_name(*entry));
     if (const auto reason = reasons.find(entry->reason); reason != reasons.end()) {
       dtype += fmt::format(" [{}]", std::distance(reasons.begin(), reason) + 1);
     }

@@ -74,6 +74,12 @@ void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engin
         engine.dtype = name == "float32" ? DType::kF32 : DType::kBF16;
       },
       "Of activations; float32 runs on the CPU");
+  add_choice(
+      command, "--kv-cache-dtype", {"auto", "fp8"},
+      [&](const std::string& name) {
+        if (name == "fp8") engine.kv_dtype = DType::kFP8;
+      },
+      "Default (auto): that of activations");
   add_number(command, "--threads", engine.threads, 1, 1024, "CPU threads. Default: one a core");
   command
       .add_option("--max-model-len", engine.max_model_len,

@@ -97,13 +97,13 @@ int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& opt
 }
 
 Schedule fit_schedule(const Plan& plan, int model_context, Device device,
-                      const EngineOptions& options, int64_t budget) {
+                      const EngineOptions& options, int64_t budget, bool fp8_products) {
   Limits limits = wanted_limits(plan, model_context, device, options);
   const int threads = options.threads > 0 ? options.threads : default_cpu_threads();
   const int least_pages = pages_for(
       options.max_model_len > 0 ? limits.context : std::min(limits.context, kLeastContext));
   while (true) {
-    Schedule schedule = make_schedule(plan, {device, limits, threads, options.keep});
+    Schedule schedule = make_schedule(plan, {device, limits, threads, options.keep, fp8_products});
     const int64_t excess = schedule.memory.total() - budget;
     if (excess <= 0) return schedule;
 
@@ -123,12 +123,13 @@ Schedule fit_schedule(const Plan& plan, int model_context, Device device,
 
 Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,
                           const EngineOptions& options) {
-  const Plan plan = record_model(config, tensors, options.dtype, options.max_drafts);
+  const Plan plan =
+      record_model(config, tensors, options.dtype, options.max_drafts, options.kv_dtype);
   const Device device = choose_device(options);
   const std::optional<DeviceInfo> info = probe_device(device);
   if (!info) fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
   return fit_schedule(plan, config.context, device, options,
-                      usable_bytes(device, info->free_bytes, options));
+                      usable_bytes(device, info->free_bytes, options), info->fp8_products);
 }
 
 bool is_recurrent(const Plan& plan) {

@@ -14,6 +14,7 @@ namespace strait {
 struct EngineOptions {
   std::optional<Device> device;
   DType dtype = DType::kBF16;
+  std::optional<DType> kv_dtype;  // the model's if empty
   int threads = 0;
   int max_model_len = 0;
   int max_num_batched_tokens = 0;
@@ -35,7 +36,8 @@ int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& opt
 // The largest schedule within `budget` bytes. Pages shrink first, then what the options leave open:
 // the context, and the rows of a step. Fails, with the numbers, if that is not enough.
 Schedule fit_schedule(const Plan& plan, int model_context, Device device,
-                      const EngineOptions& options, int64_t budget = INT64_MAX);
+                      const EngineOptions& options, int64_t budget = INT64_MAX,
+                      bool fp8_products = true);
 
 // Chooses the device and fits the model into its free memory, loading nothing.
 Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,

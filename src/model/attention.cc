@@ -40,7 +40,7 @@ Act attention(Recorder& ops, const Weights& weights, const ModelConfig& config, 
   const Act q = ops.rotate("attn.q_rotated", in.front(), size, head_norm("q_norm"), rotary);
   const Act k = ops.rotate("attn.k_rotated", in[in.size() - 2], size, head_norm("k_norm"), rotary);
   const Act v = in.back();
-  Act core = ops.attend("attn.core", q, k, v, size);
+  Act core = ops.attend("attn.core", q, k, v, size, weights.kv_scales());
   if (shape.output_gate) core = ops.sigmoid_gate("attn.gated", core, in[1]);
   return ops.project(core, weights.output("attn.out", {"o_proj", config.hidden_size,
                                                        shape.heads * size, shape.output_bias}));

@@ -33,7 +33,8 @@ std::vector<Linear> packed_projections(const Weights& weights, const op::DeltaSh
 
 Act gated_delta_net(Recorder& ops, const Weights& weights, const ModelConfig& config, Act x) {
   const GdnConfig& gdn = config.gdn;
-  const op::DeltaShape shape{gdn.key_heads, gdn.value_heads, gdn.key_size, gdn.value_size};
+  const op::DeltaShape shape{gdn.key_heads, gdn.value_heads, gdn.key_size, gdn.value_size,
+                             gdn.interleaved};
   const int hidden = config.hidden_size;
   const auto projections = gdn.packed ? packed_projections : separate_projections;
 

@@ -23,13 +23,13 @@ Act decoder_layer(Recorder& ops, const Weights& weights, const ModelConfig& conf
 }  // namespace
 
 Plan record_model(const ModelConfig& config, const TensorSource* source, DType model_dtype,
-                  int max_drafts) {
+                  int max_drafts, std::optional<DType> kv_dtype) {
   check_config(config);
   TensorCatalog catalog(config, source);
   const Weights weights(catalog, config);
   const auto [embedding, head] = weights.tables();
 
-  Recorder ops(model_dtype, max_drafts);
+  Recorder ops(model_dtype, max_drafts, kv_dtype);
   Act x = ops.embed("embeddings", embedding);
   for (size_t index = 0; index < config.layers.size(); ++index) {
     const std::string name = fmt::format("layers.{}", index);

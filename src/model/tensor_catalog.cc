@@ -3,9 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
+#include <array>
+#include <cmath>
 
+#include "base/coded_row.h"
 #include "base/error.h"
 #include "checkpoint/quote.h"
 
@@ -35,8 +36,8 @@ std::string TensorCatalog::stored_name(const std::string& name) const {
   return name == kHead ? name : prefix_ + name;
 }
 
-DType TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& shape) {
-  if (!source_) return assumed_dtype_;
+TensorInfo TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& shape) {
+  if (!source_) return {assumed_dtype_, shape};
   std::string stored = stored_name(name);
   const TensorInfo* info = source_->find(stored);
   if (!info) {
@@ -47,22 +48,50 @@ DType TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& 
          fmt::format("{}", info->shape), shape, kRemedy);
   }
   claimed_.insert(std::move(stored));
-  return info->dtype;
+  return *info;
+}
+
+std::optional<float> TensorCatalog::claim_scale(const std::string& name) {
+  if (!stores(name)) return std::nullopt;
+  const std::string stored = stored_name(name);
+  const TensorInfo& info = *source_->find(stored);
+  if (info.format != Format::kFloat || info.shape.size() > 1 ||
+      (!info.shape.empty() && info.shape[0] != 1)) {
+    fail(
+        "tensor {} has shape {:.80} where one number belongs; use a release with per-tensor KV "
+        "scales",
+        quote(stored), fmt::format("{}", info.shape));
+  }
+  std::array<std::byte, sizeof(float)> bytes{};
+  source_->read(stored, 0, std::span(bytes).first(size_of(info.dtype)));
+  float scale = 0;
+  to_floats(info.dtype, bytes.data(), {&scale, 1});
+  if (!std::isnormal(scale) || scale < 0) {
+    fail("tensor {} holds the scale {}, which is not positive and finite; download the model again",
+         quote(stored), scale);
+  }
+  claimed_.insert(stored);
+  return scale;
 }
 
 bool TensorCatalog::differ(const std::string& first, const std::string& second) const {
   if (!stores(first) || !stores(second)) return false;
   const TensorInfo& a = *source_->find(stored_name(first));
   const TensorInfo& b = *source_->find(stored_name(second));
-  if (a.shape != b.shape || a.dtype != b.dtype) return true;
+  if (a.shape != b.shape || a.dtype != b.dtype || a.format != b.format) return true;
+  // Claiming such a pair reports its shape.
+  if (a.shape.size() != 2 || a.shape[1] < 1 || a.shape[1] > INT32_MAX / 2) return true;
 
-  constexpr int64_t kBlockBytes = 1 << 18;
-  const int64_t bytes =
-      std::accumulate(a.shape.begin(), a.shape.end(), int64_t{size_of(a.dtype)}, std::multiplies());
+  const int64_t row_bytes =
+      a.format == Format::kFloat
+          ? a.shape[1] * size_of(a.dtype)
+          : CodedRow::bytes(layout_of(a.format), static_cast<int>(a.shape[1]));
+  const int64_t block_bytes = round_up<int64_t>(1 << 18, row_bytes);
+  const int64_t bytes = a.shape[0] * row_bytes;
   std::string block_a, block_b;
-  for (int64_t offset = 0; offset < bytes && block_a == block_b; offset += kBlockBytes) {
+  for (int64_t offset = 0; offset < bytes && block_a == block_b; offset += block_bytes) {
     const auto read = [&](const std::string& name, std::string& block) {
-      block.resize(std::min(kBlockBytes, bytes - offset));
+      block.resize(std::min(block_bytes, bytes - offset));
       source_->read(stored_name(name), offset, std::as_writable_bytes(std::span(block)));
     };
     read(first, block_a);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -23,8 +24,11 @@ class TensorCatalog {
   bool stores(const std::string& name) const;
   std::string stored_name(const std::string& name) const;
 
-  // Notes the tensor as read and gives its dtype. Throws unless it is there with this shape.
-  DType claim(const std::string& name, const std::vector<int64_t>& shape);
+  // Notes the tensor as read and describes it. Throws unless it is there with this shape.
+  TensorInfo claim(const std::string& name, const std::vector<int64_t>& shape);
+
+  // The value of a stored tensor that is one positive number. Empty if it is not stored.
+  std::optional<float> claim_scale(const std::string& name);
 
   // Whether both are stored, and with different numbers.
   bool differ(const std::string& first, const std::string& second) const;

@@ -5,11 +5,19 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "checkpoint/quote.h"
 
 namespace strait {
 namespace {
 
 constexpr float kDummySpread = 0.1F;  // of norms around 1 and biases around 0
+
+Weight stored_as(const TensorInfo& info, Weight weight) {
+  weight.dtype = info.dtype;
+  weight.format = info.format;
+  weight.fp8_input = info.fp8_input;
+  return weight;
+}
 
 // `weight` is a whole tensor, of `rows` rows.
 void cut(Weight& weight, int rows, const Slice& slice) {
@@ -46,17 +54,33 @@ Weight Weights::whole(std::string_view tensor, const std::vector<int64_t>& shape
                       DummyRange dummy) const {
   const std::string name = path_ + std::string(tensor);
   const int64_t size = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-  return {.name = name,
-          .dtype = catalog_.claim(name, shape),
-          .rows = rows,
-          .columns = static_cast<int>(size / rows),
-          .runs = {{catalog_.stored_name(name), 0, rows}},
-          .dummy = dummy};
+  return stored_as(catalog_.claim(name, shape), {.name = name,
+                                                 .rows = rows,
+                                                 .columns = static_cast<int>(size / rows),
+                                                 .runs = {{catalog_.stored_name(name), 0, rows}},
+                                                 .dummy = dummy});
 }
 
 Weight Weights::small(std::string_view tensor, const std::vector<int64_t>& shape,
                       DummyRange dummy) const {
-  return whole(tensor, shape, 1, dummy);
+  Weight weight = whole(tensor, shape, 1, dummy);
+  if (weight.quantised()) {
+    fail(
+        "tensor {} is {}, but only matrices can be quantised; use a release that keeps it in "
+        "floats",
+        quote(weight.runs.front().tensor), weight.type_name());
+  }
+  return weight;
+}
+
+op::KvScales Weights::kv_scales() const {
+  // ModelOpt keeps a scale with its projection, and compressed-tensors with the attention module.
+  const auto scale = [&](char part) {
+    const auto inner = catalog_.claim_scale(fmt::format("{0}{1}_proj.{1}_scale", path_, part));
+    return inner ? *inner
+                 : catalog_.claim_scale(fmt::format("{}{}_scale", path_, part)).value_or(1);
+  };
+  return {scale('k'), scale('v')};
 }
 
 Linear Weights::linear(std::string value, const LinearShape& shape) const {
@@ -101,20 +125,23 @@ Weight Weights::experts(std::string_view fused, std::initializer_list<std::strin
     return fmt::format("{}experts.{}.{}.weight", path_, expert, part);
   };
   if (!catalog_.stores(part_name(0, *parts.begin()))) {
-    weight.dtype = catalog_.claim(weight.name, {count, weight.rows, columns});
     weight.runs = {{catalog_.stored_name(weight.name), 0, int64_t{count} * weight.rows}};
-    return weight;
+    return stored_as(catalog_.claim(weight.name, {count, weight.rows, columns}), weight);
   }
 
   for (int expert = 0; expert < count; ++expert) {
     for (const std::string_view part : parts) {
       const std::string name = part_name(expert, part);
-      const DType dtype = catalog_.claim(name, {part_rows, columns});
-      if (!weight.runs.empty() && dtype != weight.dtype) {
-        fail("tensor {} is {} but the experts before it are {}; save them all in one dtype",
-             catalog_.stored_name(name), name_of(dtype), name_of(weight.dtype));
+      const TensorInfo info = catalog_.claim(name, {part_rows, columns});
+      if (weight.runs.empty()) weight = stored_as(info, std::move(weight));
+      const std::string_view type = stored_as(info, {}).type_name();
+      if (type != weight.type_name()) {
+        fail(
+            "tensor {} is {} but the experts before it are {}; save them all in one dtype or "
+            "format",
+            catalog_.stored_name(name), type, weight.type_name());
       }
-      weight.dtype = dtype;
+      weight.fp8_input &= info.fp8_input;
       weight.runs.push_back({catalog_.stored_name(name), 0, part_rows});
     }
   }

@@ -50,6 +50,9 @@ class Weights {
   // A whole tensor as one row.
   Weight small(std::string_view tensor, const std::vector<int64_t>& shape, DummyRange dummy) const;
 
+  // Of an attention module: those that the checkpoint stores, else 1.
+  op::KvScales kv_scales() const;
+
   // Routed experts, whether they share a tensor or have one each.
   Weight experts_gate_up() const;
   Weight experts_down() const;

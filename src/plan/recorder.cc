@@ -37,7 +37,8 @@ Weight as_column(Weight row) {
 
 }  // namespace
 
-Recorder::Recorder(DType model_dtype, int max_drafts) {
+Recorder::Recorder(DType model_dtype, int max_drafts, std::optional<DType> kv_dtype)
+    : kv_dtype_(kv_dtype.value_or(model_dtype)) {
   if (max_drafts < 0 || max_drafts >= kMaxShortRows) {
     fail("{} drafts a step is out of range; use 0 to {}", max_drafts, kMaxShortRows - 1);
   }
@@ -120,13 +121,16 @@ Act Recorder::rotate(std::string_view name, Act x, int head_size, std::optional<
   return Act(out);
 }
 
-Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size) {
+Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size,
+                     op::KvScales scales) {
   const int64_t page = int64_t{2} * kPageTokens * width(k.id_);
   const ValueId cache = plan_.add(describe("attn.cache", Role::kKvCache, Extent::kPages, page));
+  plan_.values[cache].dtype = kv_dtype_;
+  if (kv_dtype_ != DType::kFP8) scales = {};
   const ValueId out = activation(name, q.id_);
-  plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, cache});
-  plan_.ops.emplace_back(
-      op::Attend{q.id_, cache, width(q.id_) / head_size, width(k.id_) / head_size, head_size, out});
+  plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, cache, scales});
+  plan_.ops.emplace_back(op::Attend{q.id_, cache, width(q.id_) / head_size,
+                                    width(k.id_) / head_size, head_size, out, scales});
   return Act(out);
 }
 

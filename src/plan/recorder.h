@@ -56,7 +56,8 @@ struct SharedExpert {
 // Weights with the same name are stored once.
 class Recorder {
  public:
-  Recorder(DType model_dtype, int max_drafts);
+  // The KV cache has the model's dtype unless `kv_dtype` is given.
+  Recorder(DType model_dtype, int max_drafts, std::optional<DType> kv_dtype = std::nullopt);
 
   // Prefixes the names of later values, as in "layers.3.".
   void set_scope(std::string scope) { scope_ = std::move(scope); }
@@ -70,7 +71,7 @@ class Recorder {
 
   Act rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
              const RotarySpec& rotary);
-  Act attend(std::string_view name, Act q, Act k, Act v, int head_size);
+  Act attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales = {});
   Act sigmoid_gate(std::string_view name, Act x, Act gate);
 
   // `weight` is one row: every tap of the first channel, then of the second, and so on.
@@ -101,6 +102,7 @@ class Recorder {
   op::NormWeight store(NormSpec norm);
 
   Plan plan_;
+  DType kv_dtype_;
   std::string scope_;
   ValueId history_ = kNoValue;
   ValueId progress_ = kNoValue;
