@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,13 @@ def shared_dir():
     if not folder.is_dir():
         pytest.skip(f"needs the real configs and templates in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def run_score(bin_dir):
+    def run(folder, tokens, *options):
+        ids = ",".join(map(str, tokens))
+        command = [bin_dir / "strait", "score", folder, "--token-ids", ids, "--json", *options]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    return run

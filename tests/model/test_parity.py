@@ -1,19 +1,14 @@
 """Strait's log-probabilities against those of transformers."""
 
-import json
-import math
-import shutil
 from functools import cache
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from random_models import RandomModel, random_tokens, reference_logprobs
+from parity import Checkpoint, needs_gpu
+from random_models import RandomModel, random_tokens
 from tokenizers import Tokenizer
-
-# The models are too small to gain from threads, and tests run side by side.
-torch.set_num_threads(1)
 
 # Several pages and GDN chunks, with the last of each left open.
 TOKENS = random_tokens(300)
@@ -117,40 +112,6 @@ ON_THE_CPU = {
     ),
 }
 MODELS = ON_EVERY_DEVICE | ON_THE_CPU
-
-needs_gpu = pytest.mark.skipif(
-    not shutil.which("nvidia-smi") and not torch.cuda.is_available(), reason="needs a GPU"
-)
-
-
-class Checkpoint:
-    """A folder, some tokens, and what transformers makes of them in f32."""
-
-    def __init__(self, run_score, folder, tokens):
-        self.run_score, self.folder, self.tokens = run_score, folder, tokens
-        self.exact = reference_logprobs(folder, tokens, torch.float32)
-
-    def errors(self, chunk_size, *options):
-        chunks = ["--max-num-batched-tokens", str(chunk_size)]
-        result = self.run_score(self.folder, self.tokens, *chunks, *options)
-        assert result.returncode == 0, result.stderr
-        logprobs = torch.tensor(json.loads(result.stdout)["logprobs"])
-        assert logprobs.shape == self.exact.shape
-        return (logprobs - self.exact).abs().nan_to_num(nan=math.inf)
-
-    def check_f32(self, chunk_sizes):
-        options = ["--device", "cpu", "--dtype", "float32"]
-        largest = {size: self.errors(size, *options).max().item() for size in chunk_sizes}
-        assert max(largest.values()) <= 1e-3, f"largest error by chunk size: {largest}"
-
-    def check_bf16(self, chunk_sizes, device):
-        rounded = reference_logprobs(self.folder, self.tokens, torch.bfloat16)
-        theirs = (rounded - self.exact).abs().mean().item()
-        ratios = {
-            size: self.errors(size, "--device", device).mean().item() / theirs
-            for size in chunk_sizes
-        }
-        assert max(ratios.values()) <= 1.5, f"mean error over {theirs:.2g}, by chunk size: {ratios}"
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,50 @@
+"""The bounds within which Strait's log-probabilities agree with those of transformers."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from random_models import reference_logprobs
+
+# The models are too small to gain from threads, and tests run side by side.
+torch.set_num_threads(1)
+
+needs_gpu = pytest.mark.skipif(
+    not shutil.which("nvidia-smi") and not torch.cuda.is_available(), reason="needs a GPU"
+)
+
+
+class Checkpoint:
+    """A folder, some tokens, and what transformers makes of them in f32.
+
+    Strait runs `model`, another file with the same numbers, if there is one.
+    """
+
+    def __init__(self, run_score, folder, tokens, model=None):
+        self.run_score, self.folder, self.tokens = run_score, folder, tokens
+        self.model = model or folder
+        self.exact = reference_logprobs(folder, tokens, torch.float32)
+
+    def errors(self, chunk_size, *options):
+        chunks = ["--max-num-batched-tokens", str(chunk_size)]
+        result = self.run_score(self.model, self.tokens, *chunks, *options)
+        assert result.returncode == 0, result.stderr
+        logprobs = torch.tensor(json.loads(result.stdout)["logprobs"])
+        assert logprobs.shape == self.exact.shape
+        return (logprobs - self.exact).abs().nan_to_num(nan=math.inf)
+
+    def check_f32(self, chunk_sizes):
+        options = ["--device", "cpu", "--dtype", "float32"]
+        largest = {size: self.errors(size, *options).max().item() for size in chunk_sizes}
+        assert max(largest.values()) <= 1e-3, f"largest error by chunk size: {largest}"
+
+    def check_bf16(self, chunk_sizes, device):
+        rounded = reference_logprobs(self.folder, self.tokens, torch.bfloat16)
+        theirs = (rounded - self.exact).abs().mean().item()
+        ratios = {
+            size: self.errors(size, "--device", device).mean().item() / theirs
+            for size in chunk_sizes
+        }
+        assert max(ratios.values()) <= 1.5, f"mean error over {theirs:.2g}, by chunk size: {ratios}"
