@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -47,6 +49,16 @@ struct RopeConfig {
   double slow_turns = 1;
   bool truncate = true;  // YaRN's blend starts and ends on whole pairs
   double magnitude = 1;  // multiplies what turns
+
+  // One for the frequency of each pair, or none. GGUF states llama3's scaling this way.
+  std::vector<float> divisors;
+
+  // Users turn YaRN on by adding its keys, and leave the stated context as it was.
+  int scaled_context(int stated) const {
+    if (scaling != RopeScaling::kYarn) return stated;
+    return static_cast<int>(
+        std::clamp<double>(std::round(original_context * factor), stated, INT32_MAX));
+  }
 };
 
 struct GdnConfig {

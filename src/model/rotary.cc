@@ -50,7 +50,8 @@ RotarySpec rotary_spec(const RopeConfig& rope) {
   for (int pair = 0; 2 * pair < rope.size; ++pair) {
     // Rounded step by step as in training: far into a sequence, a frequency's last bit shows.
     const float exponent = static_cast<float>(2 * pair) / static_cast<float>(rope.size);
-    const float frequency = 1 / std::pow(static_cast<float>(rope.theta), exponent);
+    float frequency = 1 / std::pow(static_cast<float>(rope.theta), exponent);
+    if (!rope.divisors.empty()) frequency /= rope.divisors[pair];
     const double share = scaled_share(rope, pair, frequency);
     spec.frequencies.push_back(static_cast<float>(frequency * (1 - share + share / rope.factor)));
   }
