@@ -32,6 +32,15 @@ bool contains(const std::vector<ValueId>& ids, ValueId id) {
   return std::ranges::count(ids, id) > 0;
 }
 
+// Each op once, though a program has some for both short and long sequences.
+std::vector<Op> ops_of(const Program& program) {
+  std::vector<Op> ops;
+  for (const Launch& launch : program.launches) {
+    if (launch.rows != RowSet::kShort) ops.insert(ops.end(), launch.ops.begin(), launch.ops.end());
+  }
+  return ops;
+}
+
 // Whatever stays on the chip is rounded unseen, and passes its error on.
 double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
   const auto makes_it = [&](const Op& op) { return contains(operands_of(op).writes, id); };
@@ -39,7 +48,7 @@ double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
       std::ranges::all_of(operands_of(*std::ranges::find_if(launch.ops, makes_it)).reads,
                           [&](ValueId input) { return contains(launch.loads, input); });
   const DType dtype = plan.values[id].dtype;
-  return tolerance(inputs_seen || dtype == DType::kI32 ? dtype : plan.dtype,
+  return tolerance(inputs_seen || dtype == DType::kI32 || dtype == DType::kFP8 ? dtype : plan.dtype,
                    launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
 }
 
@@ -53,13 +62,35 @@ bool is_near_tie(int32_t token, reference::Floats logits, const Sampling& sampli
   return score >= best - kNearTie;
 }
 
+// What the CPU's integer products do to their input: each block of 32 becomes whole multiples of a
+// 127th of its largest magnitude. With that modelled, they get no more tolerance than any other.
+void round_to_int8(const Weight& matrix, Table& x) {
+  constexpr int64_t kBlock = 32;
+  if (!matrix.quantised() || is_fp8(matrix.format)) return;
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t first = 0; first < x.width; first += kBlock) {
+      const std::span<float> block = x[row].subspan(first, std::min(kBlock, x.width - first));
+      float top = 0;
+      for (const float element : block) top = std::max(top, std::abs(element));
+      if (top == 0) continue;
+      for (float& element : block) element = std::nearbyint(element * (127 / top)) * (top / 127);
+    }
+  }
+}
+
+reference::Reference::InputRounding input_rounding(Device device, DType dtype) {
+  return device == Device::kCpu && dtype == DType::kBF16 ? round_to_int8 : nullptr;
+}
+
 }  // namespace
 
 CheckedRun::CheckedRun(Plan plan, Device device, const Limits& limits)
-    : plan_(std::move(plan)),
-      schedule_(make_schedule(plan_, {device, limits, kThreads, Keep::kEverything})),
+    : recorded_(std::move(plan)),
+      schedule_(
+          make_schedule(recorded_, {device, limits, kThreads, Keep::kEverything,
+                                    probe_device(device).value_or(DeviceInfo{}).fp8_products})),
       backend_(make_backend(schedule_, nullptr)),
-      reference_(plan_, nullptr),
+      reference_(plan_, nullptr, input_rounding(device, plan_.dtype)),
       script_(limits, plan_.vocabulary) {
   backend_->poison(/*cache_too=*/true);
 }
@@ -79,7 +110,8 @@ StepResult CheckedRun::step(const std::vector<Turn>& turns) {
     report("exception", name_step(records_.size() - 1) + " threw");
     throw;
   }
-  reference_.forward(record.step, [this](ValueId id, Table& want) { check_value(id, want); });
+  reference_.forward(record.step, ops_of(schedule_.program_for(shape_of(record.step).rows())),
+                     [this](ValueId id, Table& want) { check_value(id, want); });
   check_result();
   return record.result;
 }
@@ -202,7 +234,7 @@ void CheckedRun::expect_same_when_replayed() {
   backend_.reset();
   ScheduleOptions options = schedule_.options;
   options.keep = Keep::kNothing;
-  const Schedule schedule = make_schedule(plan_, options);
+  const Schedule schedule = make_schedule(recorded_, options);
   const std::unique_ptr<Backend> backend = make_backend(schedule, nullptr);
 
   for (size_t i = 0; i < records_.size(); ++i) {

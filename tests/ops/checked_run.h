@@ -49,8 +49,9 @@ class CheckedRun {
   // Only the first few lines of each `kind` are printed.
   void report(const std::string& kind, const std::string& line);
 
-  Plan plan_;
+  Plan recorded_;
   Schedule schedule_;
+  const Plan& plan_ = schedule_.plan;
   std::unique_ptr<Backend> backend_;
   reference::Reference reference_;
   Script script_;

@@ -17,6 +17,8 @@ constexpr double tolerance(DType dtype, bool narrow_operands) {
   if (dtype == DType::kI32) return 0;
   // Sums in another order, and fast exponentials: 512 units in the last place.
   if (dtype == DType::kF32) return 0x1p-14;
+  // Half a unit in the last place: only a few codes land on the other side of a rounding.
+  if (dtype == DType::kFP8) return 0x1p-4;
   // Two roundings of nearly the same number differ by at most one unit in the last place. Rounded
   // operands, of which the GDN's state keeps a trace, add about as much again.
   return narrow_operands ? 0x1p-6 : 0x1p-7;

@@ -42,6 +42,18 @@ TEST_P(Shapes, MatchTheReference) {
 INSTANTIATE_TEST_SUITE_P(Small, Shapes,
                          testing::ValuesIn(cases(test_models::small(), InstructionSets::kAll)),
                          case_name);
+INSTANTIATE_TEST_SUITE_P(Formats, Shapes,
+                         testing::ValuesIn(cases(test_models::each_format(),
+                                                 InstructionSets::kAll)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(MixedFormats, Shapes,
+                         testing::ValuesIn(cases(test_models::mixed_formats(),
+                                                 InstructionSets::kAll)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Caches, Shapes,
+                         testing::ValuesIn(cases(test_models::other_caches(),
+                                                 InstructionSets::kAll)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Real, Shapes,
                          testing::ValuesIn(cases(test_models::real_widths(),
                                                  InstructionSets::kBest)),

@@ -259,6 +259,10 @@ INSTANTIATE_TEST_SUITE_P(, RandomSteps,
                                                   test_models::odd()},
                                                  InstructionSets::kAll)),
                          case_name);
+INSTANTIATE_TEST_SUITE_P(Caches, RandomSteps,
+                         testing::ValuesIn(cases(test_models::other_caches(),
+                                                 InstructionSets::kBest)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(, LongContext,
                          testing::ValuesIn(cases({test_models::narrow()}, InstructionSets::kBest)),
                          case_name);

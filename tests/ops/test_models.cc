@@ -103,15 +103,9 @@ TestModel mixed_weights() {
           }};
 }
 
-}  // namespace
+ModelConfig narrow_config() { return with_few_heads(shrink(models::qwen3_5_0_8b(), 64, 128)); }
 
-TestModel tiny() { return from_config("tiny", tiny_config()); }
-
-TestModel narrow() {
-  return from_config("narrow", with_few_heads(shrink(models::qwen3_5_0_8b(), 64, 128)));
-}
-
-TestModel odd() {
+ModelConfig odd_config() {
   ModelConfig config = with_heads(shrink(models::qwen3_6_35b_a3b(), 67, 19), 3, 1, 3, 9);
   config.vocabulary = 131;
   config.attention.head_size = 37;
@@ -120,10 +114,81 @@ TestModel odd() {
   config.gdn.value_size = 21;
   config.gdn.conv_taps = 3;
   config.moe.shared_width = 33;
-  TestModel model = from_config("odd", both_feed_forwards(with_experts(config, 7, 3), 45));
+  return both_feed_forwards(with_experts(config, 7, 3), 45);
+}
+
+// Gives the matrices and the embedding these formats in turn, where their widths allow it.
+Plan quantise(Plan plan, const std::vector<Format>& formats) {
+  const WeightId table = std::get<op::Embed>(plan.ops.front()).table;
+  size_t turn = 0;
+  for (Weight& weight : plan.weights) {
+    if (!weight.is_matrix && &weight != &plan.weights[table]) continue;
+    const Format format = formats[turn++ % formats.size()];
+    if (format == Format::kFloat || weight.columns % layout_of(format).column_multiple() == 0) {
+      weight.format = format;
+    }
+  }
+  return plan;
+}
+
+TestModel quantised(std::string name, const ModelConfig& config, Format format) {
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            return quantise(record_model(config, nullptr, dtype, max_drafts), {format});
+          }};
+}
+
+// Every matrix has a whole number of `multiple` columns, and no more regular a width than that.
+ModelConfig config_in_multiples(int multiple) {
+  const auto width = [&](int least) { return round_up(least, multiple); };
+  ModelConfig config =
+      with_heads(shrink(models::qwen3_6_35b_a3b(), width(160), width(80)), 2, 1, 1, 2);
+  config.vocabulary = 136;
+  config.attention.head_size = multiple > 128 ? 128 : 64;
+  config.rope = {.size = 16, .theta = 1e4};
+  config.gdn.key_size = 16;
+  config.gdn.value_size = width(96) / 2;
+  config.moe.shared_width = width(48);
+  return both_feed_forwards(with_experts(config, 4, 2), width(576));
+}
+
+// Parts of different dtypes become segments, which then take different formats.
+TestModel in_segments(std::string name, int multiple, const std::vector<Format>& formats) {
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            const ModelConfig config = config_in_multiples(multiple);
+            FakeCheckpoint checkpoint(config);
+            for (const char* part : {"in_proj_z", "mlp.up_proj", "k_proj", "mlp.gate.weight"}) {
+              checkpoint.set_dtype(part, DType::kF16);
+            }
+            return quantise(record_model(config, &checkpoint, dtype, max_drafts), formats);
+          }};
+}
+
+TestModel with_other_caches(std::string name, ModelConfig config) {
+  config.gdn.interleaved = true;
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            Plan plan = record_model(config, nullptr, dtype, max_drafts, DType::kFP8);
+            // Some keys saturate, and many values are subnormal.
+            constexpr op::KvScales kScales{.key = 0.006F, .value = 11};
+            for (Op& op : plan.ops) {
+              if (auto* store = std::get_if<op::StoreKv>(&op)) store->scales = kScales;
+              if (auto* attend = std::get_if<op::Attend>(&op)) attend->scales = kScales;
+            }
+            return plan;
+          }};
+}
+
+TestModel on_cpu_only(TestModel model) {
   model.cpu_only = true;
   return model;
 }
+
+}  // namespace
+
+TestModel tiny() { return from_config("tiny", tiny_config()); }
+
+TestModel narrow() { return from_config("narrow", narrow_config()); }
+
+TestModel odd() { return on_cpu_only(from_config("odd", odd_config())); }
 
 std::vector<TestModel> small() {
   return {tiny(),          narrow(),
@@ -152,6 +217,34 @@ std::vector<TestModel> real_widths() {
       from_config("2_4t_expert_width",
                   one_layer(with_experts(with_few_heads(shrink(largest, 64, 2048)), 12, 10))),
   };
+}
+
+std::vector<TestModel> each_format() {
+  std::vector<TestModel> all;
+  for (size_t index = 1; index < kFormats.size(); ++index) {
+    const auto format = static_cast<Format>(index);
+    ModelConfig config = config_in_multiples(std::max(layout_of(format).column_multiple(), 16));
+    config.tied_head = index % 2 == 0;
+    all.push_back(quantised(std::string(name_of(format)), config, format));
+  }
+  all.push_back(on_cpu_only(quantised("fp8_odd", odd_config(), Format::kFp8)));
+  all.push_back(on_cpu_only(quantised("fp8_block_odd", odd_config(), Format::kFp8Block)));
+  return all;
+}
+
+std::vector<TestModel> mixed_formats() {
+  using enum Format;
+  ModelConfig deep = one_layer(with_few_heads(shrink(models::qwen3_5_0_8b(), 256, 2304)));
+  deep.mlp.bias = true;
+  return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
+          in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
+          quantised("q4_k_deep", deep, kQ4K), quantised("fp8_block_deep", deep, kFp8Block)};
+}
+
+std::vector<TestModel> other_caches() {
+  return {with_other_caches("tiny_fp8_kv_interleaved", tiny_config()),
+          with_other_caches("narrow_fp8_kv_interleaved", with_heads(narrow_config(), 4, 2, 2, 4)),
+          on_cpu_only(with_other_caches("odd_fp8_kv_interleaved", odd_config()))};
 }
 
 TestModel sampler(int vocabulary, float spread) {

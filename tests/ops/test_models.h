@@ -22,6 +22,15 @@ std::vector<TestModel> small();
 // Each has some of a released model's widths, and is shrunk where they are not its point.
 std::vector<TestModel> real_widths();
 
+// For each format a hybrid with a dense layer and one of experts, whose matrices all have it.
+std::vector<TestModel> each_format();
+
+// Formats that differ within a projection, and between routed and shared experts.
+std::vector<TestModel> mixed_formats();
+
+// Interleaved value heads and an FP8 cache, as variants of tiny(), narrow() and odd().
+std::vector<TestModel> other_caches();
+
 // Little more than a head, whose logits have a standard deviation of about `spread`.
 TestModel sampler(int vocabulary, float spread);
 

@@ -15,6 +15,14 @@ std::vector<float> unit_length(Floats x) {
   return unit;
 }
 
+// What a cache of this dtype gives back.
+std::vector<float> as_cached(Floats x, DType dtype, float scale) {
+  std::vector<float> cached(x.begin(), x.end());
+  if (dtype != DType::kFP8) return cached;
+  for (float& element : cached) element = fp8_to_float(float_to_fp8(element / scale)) * scale;
+  return cached;
+}
+
 }  // namespace
 
 void Reference::pair_up(ValueId a, ValueId b, ValueId out, float (*combine)(float, float)) {
@@ -41,14 +49,37 @@ void Reference::run(const op::Norm& op) {
   for (int64_t r = 0; r < out.rows; ++r) normalise(out[r], op.norm);
 }
 
+void Reference::run(const op::Quantise& op) {
+  constexpr int kBlock = op::Quantise::kBlock;
+  Table& codes = make(op.codes);
+  Table& scales = make(op.scales);
+  for (int64_t block = 0; block < std::ssize(scales.data); ++block) {
+    const Floats x = piece(Floats(values_[op.x].data), block, kBlock);
+    float largest = 0;
+    for (const float element : x) largest = std::max(largest, std::abs(element));
+    const float scale = scales.data[block] = op::Quantise::scale_for(largest);
+    for (int i = 0; i < kBlock; ++i) {
+      codes.data[block * kBlock + i] = round_to(DType::kFP8, x[i] * (1 / scale));
+    }
+  }
+}
+
+Table Reference::input(ValueId x, ValueId scales) const {
+  Table table = values_[x];
+  for (size_t i = 0; scales != kNoValue && i < table.data.size(); ++i) {
+    table.data[i] *= values_[scales].data[i / op::Quantise::kBlock];
+  }
+  return table;
+}
+
 void Reference::run(const op::Project& op) {
-  const Table& x = values_[op.x];
+  const Table x = input(op.x, op.x_scales);
   Table buffer(x.rows, plan_.values[op.outs.front()].stride);
   for (const op::Segment& segment : op.segments) {
-    Table product = multiply(weight(segment.matrix), x);
+    Table part = product(segment.matrix, 0, x);
     for (int64_t r = 0; r < x.rows; ++r) {
-      if (segment.bias != kNoWeight) add_scaled(product[r], 1, weight(segment.bias).data);
-      std::ranges::copy(product[r], buffer[r].begin() + segment.column);
+      if (segment.bias != kNoWeight) add_scaled(part[r], 1, weight(segment.bias).data);
+      std::ranges::copy(part[r], buffer[r].begin() + segment.column);
     }
   }
   for (const ValueId id : op.outs) {
@@ -92,12 +123,12 @@ void Reference::run(const op::Rotate& op) {
 
 void Reference::run(const op::StoreKv& op) {
   std::vector<KeyValue>& cache = caches_[op.cache];
+  const DType dtype = plan_.values[op.cache].dtype;
   for (int64_t r = 0; r < std::ssize(rows_); ++r) {
     const int64_t index = place(rows_[r].sequence, rows_[r].position);
-    const Floats key = values_[op.k][r];
-    const Floats value = values_[op.v][r];
     cache.resize(std::max(std::ssize(cache), index + 1));
-    cache[index] = {{key.begin(), key.end()}, {value.begin(), value.end()}};
+    cache[index] = {as_cached(values_[op.k][r], dtype, op.scales.key),
+                    as_cached(values_[op.v][r], dtype, op.scales.value)};
   }
 }
 
@@ -167,7 +198,7 @@ void Reference::run(const op::DeltaRule& op) {
     const Floats qkv = values_[op.qkv][r];
     const Floats gates = values_[op.gates][r];
     parallel_for(heads, std::ssize(states), [&](int64_t n) {
-      const int64_t key_head = n / (heads / key_heads);
+      const int64_t key_head = op.shape.key_head_of(static_cast<int>(n));
       const std::vector<float> q = unit_length(piece(qkv, key_head, key_size));
       const std::vector<float> k = unit_length(piece(qkv, key_heads + key_head, key_size));
       const Floats v = piece(qkv.subspan(2 * key_heads * key_size), n, value_size);
@@ -226,15 +257,16 @@ Table Reference::multiply_experts(WeightId matrix, const Table& experts,
       std::ranges::copy(input(choices[i] / experts.width, choices[i] % experts.width),
                         x[i].begin());
     }
-    const Table product = multiply(weight(matrix, expert), x);
-    for (int64_t i = 0; i < x.rows; ++i) std::ranges::copy(product[i], result[choices[i]].begin());
+    const Table part = product(matrix, expert, x);
+    for (int64_t i = 0; i < x.rows; ++i) std::ranges::copy(part[i], result[choices[i]].begin());
   }
   return result;
 }
 
 void Reference::run(const op::ExpertsUp& op) {
-  const Table gate_up = multiply_experts(op.matrix, values_[op.experts],
-                                         [&](int64_t r, int64_t) { return values_[op.x][r]; });
+  const Table x = input(op.x, op.x_scales);
+  const Table gate_up =
+      multiply_experts(op.matrix, values_[op.experts], [&](int64_t r, int64_t) { return x[r]; });
   const int64_t size = gate_up.width / 2;
   Table& out = make(op.out);
   for (int64_t choice = 0; choice < gate_up.rows; ++choice) {
@@ -245,8 +277,9 @@ void Reference::run(const op::ExpertsUp& op) {
 }
 
 void Reference::run(const op::ExpertsDown& op) {
+  const Table x = input(op.x, op.x_scales);
   const auto share = [&](int64_t r, int64_t choice) {
-    return piece(values_[op.x][r], choice, plan_.weights[op.matrix].columns);
+    return piece(x[r], choice, plan_.weights[op.matrix].columns);
   };
   make(op.out).data = multiply_experts(op.matrix, values_[op.experts], share).data;
 }

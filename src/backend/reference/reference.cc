@@ -6,10 +6,13 @@
 
 namespace strait::reference {
 
-Reference::Reference(const Plan& plan, const TensorSource* source)
-    : plan_(plan), source_(source), values_(plan.values.size()) {}
+Reference::Reference(const Plan& plan, const TensorSource* source, InputRounding round_input)
+    : plan_(plan),
+      source_(source),
+      round_input_(std::move(round_input)),
+      values_(plan.values.size()) {}
 
-void Reference::forward(const Step& step, const Observer& observer) {
+void Reference::forward(const Step& step, const std::vector<Op>& ops, const Observer& observer) {
   step_ = step;
   rows_.clear();
   output_rows_.clear();
@@ -25,7 +28,7 @@ void Reference::forward(const Step& step, const Observer& observer) {
     }
   }
 
-  for (const Op& op : plan_.ops) {
+  for (const Op& op : ops) {
     std::visit([this](const auto& typed) { run(typed); }, op);
     for (const ValueId id : operands_of(op).writes) {
       if (plan_.values[id].persistent()) continue;
@@ -76,11 +79,17 @@ Table Reference::read(WeightId id, int64_t first, int64_t count) const {
   const Weight& weight = plan_.weights[id];
   Table table(count, weight.columns);
   constexpr int64_t kWorkOfAnElement = 16;
-  parallel_for(count, kWorkOfAnElement * std::ssize(table.data), [&](int64_t row) {
-    std::vector<std::byte> stored(weight.row_bytes());
-    read_rows(weight, source_, first + row, 1, stored.data());
-    to_floats(weight.dtype, stored.data(), table[row]);
-  });
+  constexpr int64_t kBatch = 32;  // rows
+  const int64_t row_bytes = weight.loaded_row_bytes();
+  parallel_for(ceil_div(count, kBatch), kWorkOfAnElement * std::ssize(table.data),
+               [&](int64_t batch) {
+                 const int64_t rows = std::min(kBatch, count - batch * kBatch);
+                 std::vector<std::byte> stored(rows * row_bytes);
+                 read_rows(weight, source_, first + batch * kBatch, rows, stored.data());
+                 for (int64_t row = 0; row < rows; ++row) {
+                   row_to_floats(weight, &stored[row * row_bytes], table[batch * kBatch + row]);
+                 }
+               });
   return table;
 }
 
@@ -89,6 +98,11 @@ const Table& Reference::weight(WeightId id, int group) {
   const int64_t rows = plan_.weights[id].rows;
   if (table.data.empty()) table = read(id, group * rows, rows);
   return table;
+}
+
+Table Reference::product(WeightId matrix, int group, Table x) {
+  if (round_input_) round_input_(plan_.weights[matrix], x);
+  return multiply(weight(matrix, group), x);
 }
 
 int64_t Reference::place(int sequence, int position) const {

@@ -25,10 +25,14 @@ class Reference {
   // Sees each value as soon as it is made, and may change it for the ops that follow.
   using Observer = std::function<void(ValueId, Table&)>;
 
-  // Makes dummy weights if `source` is null. The plan and the source must outlive it.
-  Reference(const Plan& plan, const TensorSource* source);
+  // Rounds the rows that a matrix is about to multiply, as a kernel that quantises its input does.
+  using InputRounding = std::function<void(const Weight& matrix, Table& x)>;
 
-  void forward(const Step& step, const Observer& observer);
+  // Makes dummy weights if `source` is null. The plan and the source must outlive it.
+  Reference(const Plan& plan, const TensorSource* source, InputRounding round_input = {});
+
+  // `ops` are the plan's, or those that a program makes of them.
+  void forward(const Step& step, const std::vector<Op>& ops, const Observer& observer);
 
   // Takes the outputs' tokens, and gives each sequence's count of accepted drafts.
   std::vector<int32_t> commit(std::span<const int32_t> tokens);
@@ -48,6 +52,7 @@ class Reference {
 
   void run(const op::Embed& op);
   void run(const op::Norm& op);
+  void run(const op::Quantise& op);
   void run(const op::Project& op);
   void run(const op::SwiGlu& op);
   void run(const op::Add& op);
@@ -68,9 +73,12 @@ class Reference {
 
   // Zeros, with as many rows as the value has in this step.
   Table& make(ValueId value);
+  // The input of a product, which may be codes and their scales.
+  Table input(ValueId x, ValueId scales) const;
   void pair_up(ValueId a, ValueId b, ValueId out, float (*combine)(float, float));
   Table read(WeightId id, int64_t first, int64_t count) const;
   const Table& weight(WeightId id, int group = 0);
+  Table product(WeightId matrix, int group, Table x);
   void normalise(std::span<float> x, const op::NormWeight& norm);
 
   // For each choice of each row, the chosen expert's matrix times `input(row, choice)`.
@@ -85,6 +93,7 @@ class Reference {
 
   const Plan& plan_;
   const TensorSource* source_;
+  InputRounding round_input_;
   std::map<std::pair<WeightId, int>, Table> weights_;  // by group, read on first use
 
   Step step_;
