@@ -9,6 +9,6 @@ function(strait_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-foreach(part support text hub checkpoint plan ops engine)
+foreach(part support text hub checkpoint gguf plan ops engine)
   add_subdirectory(${part})
 endforeach()

@@ -17,10 +17,6 @@ using nlohmann::json;
 constexpr long long kMaxIds = 1 << 21;
 constexpr size_t kMaxPatterns = 16;
 
-// What ByteLevel splits by when use_regex is set.
-constexpr const char* kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
 [[noreturn]] void refuse(std::string_view part, std::string_view name) {
   fail("the tokenizer's {} {:?} is not supported; use a model with byte-level BPE like Qwen's",
        part, name);

@@ -7,6 +7,10 @@
 
 namespace strait {
 
+// What ByteLevel splits by when use_regex is set.
+inline constexpr const char* kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // A token that is cut out of the text before anything else happens to it.
 struct AddedToken {
   std::string text;

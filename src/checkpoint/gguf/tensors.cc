@@ -1,0 +1,292 @@
+#include "checkpoint/gguf/tensors.h"
+
+#include <cfloat>
+#include <cmath>
+#include <cstdlib>
+#include <set>
+
+#include "checkpoint/gguf/view.h"
+
+namespace strait::gguf {
+namespace {
+
+using Shape = std::vector<int64_t>;
+using Views = std::map<std::string, View>;
+
+RowMap from_row(int64_t first) {
+  return [=](int64_t row) { return Place{first + row}; };
+}
+
+// The converter puts the two rows of a Llama head that turn together side by side.
+RowMap unpaired(int64_t first, int head_size) {
+  return [=](int64_t row) {
+    const int64_t within = row % head_size;
+    const int half = head_size / 2;
+    return Place{first + row - within + within % half * 2 + within / half};
+  };
+}
+
+// The file has -exp(A_log).
+float to_a_log(const Tensor& tensor, float stored) {
+  if (!(stored <= 0)) tensor.reject(fmt::format("has {}, but must be negative", stored));
+  return std::log(std::max(-stored, FLT_MIN));
+}
+
+std::string to_text(const Shape& shape) {
+  std::string text;
+  for (const int64_t length : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", length);
+  return "[" + text + "]";
+}
+
+// Goes through the model, and finds each of its tensors in the file.
+class Translator {
+ public:
+  Translator(const Container& file, const ModelConfig& config)
+      : file_(file), config_(config), hidden_(config.hidden_size) {}
+
+  Views translate() && {
+    linear("token_embd", "model.embed_tokens", config_.vocabulary, hidden_);
+    if (!config_.tied_head) linear("output", "lm_head", config_.vocabulary, hidden_);
+    norm("output_norm", "model.norm", hidden_);
+    for (size_t index = 0; index < config_.layers.size(); ++index) {
+      stored_prefix_ = fmt::format("blk.{}.", index);
+      prefix_ = fmt::format("model.layers.{}.", index);
+      layer(config_.layers[index]);
+    }
+    for (const auto& [name, tensor] : file_.tensors()) {
+      if (!taken_.contains(&tensor) && !is_spare(name)) tensor.reject("has no place in the model");
+    }
+    return std::move(views_);
+  }
+
+ private:
+  struct Module {
+    const char* stored;
+    const char* name;
+    int rows;
+    bool paired = false;
+  };
+
+  void layer(const LayerConfig& layer) {
+    norm("attn_norm", "input_layernorm", hidden_);
+    norm(has("ffn_norm.weight") || !config_.attention.output_gate ? "ffn_norm"
+                                                                  : "post_attention_norm",
+         "post_attention_layernorm", hidden_);
+    layer.mixer == Mixer::kGdn ? gdn() : attention();
+    if (layer.feed_forward == FeedForward::kMoe) return moe();
+    mlp("", "mlp.", config_.mlp);
+  }
+
+  void attention() {
+    const AttentionConfig& shape = config_.attention;
+    const int queries = shape.heads * shape.head_size;
+    const int keys = shape.kv_heads * shape.head_size;
+    const bool paired = config_.architecture == "llama";
+    const std::vector<Module> modules = {
+        {"attn_q", "self_attn.q_proj", shape.output_gate ? 2 * queries : queries, paired},
+        {"attn_k", "self_attn.k_proj", keys, paired},
+        {"attn_v", "self_attn.v_proj", keys}};
+    apart_or_fused("attn_qkv", modules, ".weight");
+    if (shape.qkv_bias) apart_or_fused("attn_qkv", modules, ".bias");
+    linear("attn_output", "self_attn.o_proj", hidden_, queries, shape.output_bias);
+    if (!shape.qk_norm) return;
+    norm("attn_q_norm", "self_attn.q_norm", shape.head_size);
+    norm("attn_k_norm", "self_attn.k_norm", shape.head_size);
+  }
+
+  void gdn() {
+    const GdnConfig& shape = config_.gdn;
+    const int heads = shape.value_heads;
+    const int values = heads * shape.value_size;
+    const int channels = 2 * shape.key_heads * shape.key_size + values;
+    if (shape.packed) {
+      linear("ssm_in", "linear_attn.in_proj_qkvz", channels + values, hidden_);
+      linear("ssm_ba", "linear_attn.in_proj_ba", 2 * heads, hidden_);
+    } else {
+      apart_or_fused("attn_qkv_gate",
+                     {{"attn_qkv", "linear_attn.in_proj_qkv", channels},
+                      {"attn_gate", "linear_attn.in_proj_z", values}},
+                     ".weight");
+      decay_projections();
+    }
+    small("ssm_conv1d.weight", "linear_attn.conv1d.weight", {channels, 1, shape.conv_taps});
+    small("ssm_a", "linear_attn.A_log", {heads}, to_a_log);
+    small(has("ssm_dt") ? "ssm_dt" : "ssm_dt.bias", "linear_attn.dt_bias", {heads});
+    norm("ssm_norm", "linear_attn.norm", shape.value_size);
+    linear("ssm_out", "linear_attn.out_proj", hidden_, values);
+  }
+
+  void decay_projections() {
+    const int heads = config_.gdn.value_heads;
+    const std::vector<Module> modules = {{"ssm_beta", "linear_attn.in_proj_b", heads},
+                                         {"ssm_alpha", "linear_attn.in_proj_a", heads}};
+    if (!has("ssm_ba.weight")) return apart_or_fused("ssm_beta_alpha", modules, ".weight");
+    // Each key head has the b of its value heads, and then their a.
+    const Part both = part("ssm_ba", {2L * heads, hidden_});
+    const int64_t group = heads / config_.gdn.key_heads;
+    int64_t first = 0;
+    for (const Module& module : modules) {
+      add(std::string(module.name) + ".weight",
+          View::matrix({heads, hidden_}, {both}, [=](int64_t row) {
+            return Place{first + row / group * 2 * group + row % group};
+          }));
+      first += group;
+    }
+  }
+
+  void mlp(const std::string& ending, const std::string& path, const MlpConfig& shape) {
+    linear("ffn_gate" + ending, path + "gate_proj", shape.width, hidden_, shape.bias);
+    linear("ffn_up" + ending, path + "up_proj", shape.width, hidden_, shape.bias);
+    linear("ffn_down" + ending, path + "down_proj", hidden_, shape.width, shape.bias);
+  }
+
+  void moe() {
+    const int64_t count = config_.moe.experts;
+    const int64_t width = config_.moe.width;
+    linear("ffn_gate_inp", "mlp.gate", config_.moe.experts, hidden_);
+    matrix("ffn_down_exps", "mlp.experts.down_proj", {count, hidden_, width});
+    const Shape both = {count, 2 * width, hidden_};
+    if (has("ffn_gate_up_exps.weight")) {
+      matrix("ffn_gate_up_exps", "mlp.experts.gate_up_proj", both);
+    } else {
+      const Shape one = {count, width, hidden_};
+      add("mlp.experts.gate_up_proj",
+          View::matrix(both, {part("ffn_gate_exps", one), part("ffn_up_exps", one)},
+                       [=](int64_t row) {
+                         return Place{row / (2 * width) * width + row % width,
+                                      static_cast<size_t>(row / width % 2)};
+                       }));
+    }
+    if (config_.moe.shared_width == 0) return;
+    mlp("_shexp", "mlp.shared_expert.", {.width = config_.moe.shared_width});
+    linear("ffn_gate_inp_shexp", "mlp.shared_expert_gate", 1, hidden_);
+  }
+
+  // The weights or biases of projections that the converter may have stacked in one tensor.
+  void apart_or_fused(const std::string& fused, const std::vector<Module>& modules,
+                      const std::string& ending) {
+    const bool is_fused = has(fused + ending);
+    int64_t total = 0;
+    for (const Module& module : modules) total += module.rows;
+    int64_t first = 0;
+    for (const auto& [own, name, rows, paired] : modules) {
+      const std::string stored = is_fused ? fused : own;
+      const int64_t stored_rows = is_fused ? total : rows;
+      const RowMap map = paired ? unpaired(first, config_.attention.head_size) : from_row(first);
+      add(name + ending,
+          ending == ".bias"
+              ? View::small({rows}, take(stored + ending, {stored_rows}), map)
+              : View::matrix({rows, hidden_}, {part(stored, {stored_rows, hidden_})}, map));
+      if (is_fused) first += rows;
+    }
+  }
+
+  void linear(const std::string& stored, const std::string& name, int rows, int columns,
+              bool bias = false) {
+    matrix(stored, name + ".weight", {rows, columns});
+    if (bias) small(stored + ".bias", name + ".bias", {rows});
+  }
+
+  void matrix(const std::string& stored, const std::string& name, const Shape& shape) {
+    add(name, View::matrix(shape, {part(stored, shape)}, from_row(0)));
+  }
+
+  void norm(const std::string& stored, const std::string& name, int width) {
+    small(stored + ".weight", name + ".weight", {width});
+  }
+
+  void small(const std::string& stored, const std::string& name, const Shape& shape,
+             View::Transform transform = nullptr) {
+    add(name, View::small(shape, take(stored, shape), from_row(0), transform));
+  }
+
+  Part part(const std::string& stored, const Shape& shape) {
+    Part part{&take(stored + ".weight", shape)};
+    if (part.tensor->columns() != shape.back()) part.tensor->reject("is transposed");
+    if (!layout_of(part.tensor->type().format).row_scale) return part;
+    // The converter leaves out a scale of 1. Inputs are never narrowed to 4 bits.
+    for (const std::string ending : {".input_scale", ".scale"}) {
+      if (!has(stored + ending)) continue;
+      const bool single = file_.at(stored_prefix_ + stored + ending).size() == 1;
+      const Tensor& tensor = take(stored + ending, {single || shape.size() < 3 ? 1 : shape[0]});
+      std::vector<float> scales = tensor.floats();
+      if (!std::ranges::all_of(scales, [](float x) { return std::isfinite(x) && x >= 0; })) {
+        tensor.reject("has a scale that is negative or not finite");
+      }
+      if (ending == ".scale") part.scales = std::move(scales);
+    }
+    return part;
+  }
+
+  // The converter drops axes of length 1.
+  const Tensor& take(const std::string& stored, Shape shape) {
+    const Tensor& tensor = file_.at(stored_prefix_ + stored);
+    Shape found = tensor.shape;
+    std::erase(found, 1);
+    std::erase(shape, 1);
+    if (found != shape) {
+      tensor.reject(fmt::format("has shape {} where the keys imply {}", to_text(tensor.shape),
+                                to_text(shape.empty() ? Shape{1} : shape)));
+    }
+    taken_.insert(&tensor);
+    return tensor;
+  }
+
+  bool has(const std::string& stored) const { return file_.find(stored_prefix_ + stored); }
+
+  void add(const std::string& name, View view) { views_.emplace(prefix_ + name, std::move(view)); }
+
+  // The vision tower, multi-token prediction, and what the config has taken in.
+  bool is_spare(const std::string& name) const {
+    if (name.starts_with("blk.")) {
+      const int64_t block = std::strtoll(name.c_str() + 4, nullptr, 10);
+      const std::string key = *file_.keys().text("general.architecture") + ".block_count";
+      return block >= std::ssize(config_.layers) &&
+             block < std::ranges::max(file_.keys().integers(key, 0, INT32_MAX));
+    }
+    return name.starts_with("v.") || name.starts_with("mm.") || name.starts_with("mtp.") ||
+           name == "rope_freqs.weight";
+  }
+
+  const Container& file_;
+  const ModelConfig& config_;
+  int hidden_;
+  std::string stored_prefix_;
+  std::string prefix_;
+  Views views_;
+  std::set<const Tensor*> taken_;
+};
+
+class Source final : public TensorSource {
+ public:
+  Source(std::shared_ptr<const Container> file, const ModelConfig& config)
+      : file_(std::move(file)), views_(Translator(*file_, config).translate()) {}
+
+  std::vector<std::string> names() const override {
+    std::vector<std::string> names;
+    for (const auto& [name, view] : views_) names.push_back(name);
+    return names;
+  }
+
+  const TensorInfo* find(const std::string& name) const override {
+    const auto found = views_.find(name);
+    return found == views_.end() ? nullptr : &found->second.info();
+  }
+
+  void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
+    views_.at(name).read(offset, target);
+  }
+
+ private:
+  std::shared_ptr<const Container> file_;  // which the views point into
+  Views views_;
+};
+
+}  // namespace
+
+std::unique_ptr<TensorSource> open_tensors(std::shared_ptr<const Container> file,
+                                           const ModelConfig& config) {
+  return std::make_unique<Source>(std::move(file), config);
+}
+
+}  // namespace strait::gguf
