@@ -4,8 +4,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "plan/cuda_packing.h"
 #include "plan/cuda_step.h"
 #include "plan/fuser.h"
+#include "plan/quantise_inputs.h"
 
 namespace strait {
 namespace {
@@ -38,6 +40,8 @@ void check_support(const Plan& plan) {
       require_at_most(plan.values[norm->x].width, kCudaMaxHidden, "a hidden size");
     } else if (const auto* attend = std::get_if<Attend>(&op)) {
       require_vectors(attend->head_size, "a head size");
+      require(plan.values[attend->cache].dtype != DType::kFP8 || attend->head_size % 16 == 0,
+              "an FP8 cache whose head size is no multiple of 16");
       require_at_most(attend->head_size, kCudaMaxHeadSize, "a head size");
     } else if (const auto* delta = std::get_if<DeltaRule>(&op)) {
       for (const int size : {delta->shape.key_size, delta->shape.value_size}) {
@@ -55,8 +59,11 @@ void check_support(const Plan& plan) {
 
 class Chooser {
  public:
-  Chooser(Plan& plan, const Limits& limits, bool few_rows)
-      : fuser_(plan), plan_(plan), limits_(limits), few_rows_(few_rows) {}
+  Chooser(Plan& plan, const ScheduleOptions& options, bool few_rows)
+      : fuser_(plan, few_rows || !options.fp8_products ? plan.ops : with_quantised_inputs(plan)),
+        plan_(plan),
+        limits_(options.limits),
+        few_rows_(few_rows) {}
 
   std::vector<Launch> run() && {
     while (!fuser_.done()) {
@@ -87,7 +94,9 @@ class Chooser {
 
   void gdn() {
     const DeltaRule delta = *fuser_.peek<DeltaRule>(2);
-    fuser_.take("gdn_step", 4, few_rows_ ? RowSet::kAll : RowSet::kShort);
+    // A head that is a whole block of the FP8 copy can be quantised where it is made.
+    const size_t copy = delta.shape.value_size == Quantise::kBlock ? quantises(4) : 0;
+    fuser_.take("gdn_step", 4 + copy, few_rows_ ? RowSet::kAll : RowSet::kShort);
     if (few_rows_) return;
     const int64_t heads = delta.shape.value_heads;
     fuser_.take("gdn_convolve", 2, RowSet::kLong);
@@ -99,7 +108,7 @@ class Chooser {
                         .dtype = DType::kF32,
                         .width = heads * 4,
                         .reason = WideReason::kDecayGates});
-    fuser_.take("gated_norm", 1, RowSet::kLong);
+    fuser_.take("gated_norm", 1 + copy, RowSet::kLong);
   }
 
   void attention() {
@@ -151,14 +160,21 @@ class Chooser {
   bool many_row_kernel() {
     if (const auto* project = fuser_.peek<Project>()) {
       const ValueId out = project->outs.front();
-      fuser_.take("matmul", 1);
-      fuser_.add_scratch({.name = name(out, "_workspace"),
-                          .dtype = DType::kI32,
-                          .extent = Extent::kOnce,
-                          .width = kGemmWorkspaceBytes / 4});
+      fuser_.take(project->x_scales == kNoValue ? "matmul" : "matmul_fp8", 1);
+      const auto is_bf16 = [&](const Segment& part) {
+        return plan_.weights[part.matrix].type_name() == "bf16";
+      };
+      if (std::ranges::any_of(project->segments, is_bf16)) {
+        fuser_.add_scratch({.name = name(out, "_workspace"),
+                            .dtype = DType::kI32,
+                            .extent = Extent::kOnce,
+                            .width = kGemmWorkspaceBytes / 4});
+      }
     } else if (fuser_.sees<SwiGlu>()) {
-      fuser_.take("swiglu", 1);
-    } else if (fuser_.sees<Route, ExpertsUp, ExpertsDown>()) {
+      fuser_.take("swiglu", 1 + quantises(1));
+    } else if (fuser_.sees<Quantise>()) {
+      fuser_.take("quantise", 1);
+    } else if (fuser_.sees<Route, ExpertsUp>()) {
       experts();
     } else {
       // Whatever of this chain comes next is one pass over the rows.
@@ -167,7 +183,7 @@ class Chooser {
       ops += fuser_.sees<Add>(ops) || (ops == 0 && fuser_.sees<SelectOutputs>()) ? 1 : 0;
       ops += fuser_.sees<Norm>(ops) ? 1 : 0;
       if (ops == 0) return false;
-      fuser_.take("residual_norm", ops);
+      fuser_.take("residual_norm", ops + quantises(ops));
     }
     return true;
   }
@@ -182,12 +198,18 @@ class Chooser {
                                                .dtype = DType::kI32,
                                                .extent = Extent::kOnce,
                                                .width = 2 * (count + 1)});
-    for (const std::string_view kernel : {"experts_up_matmul", "experts_down_matmul"}) {
+    const auto take_product = [&](std::string_view kernel) {
       fuser_.take(kernel, 1);
       fuser_.share_scratch(order);
       fuser_.share_scratch(starts);
-    }
+    };
+    take_product("experts_up_matmul");
+    if (fuser_.sees<Quantise>()) fuser_.take("quantise", 1);
+    take_product("experts_down_matmul");
   }
+
+  // How many ops a kernel takes on by also writing the FP8 copy of its result.
+  size_t quantises(size_t ahead) const { return fuser_.sees<Quantise>(ahead) ? 1 : 0; }
 
   // Whether one tile of the first matrix can hold both a gate row and its up row.
   bool holds_gate_and_up(const Project& project) const {
@@ -212,13 +234,17 @@ std::vector<Program> choose_cuda_kernels(Plan& plan, const ScheduleOptions& opti
   check_support(plan);
   const Limits& limits = options.limits;
   std::vector<Program> programs;
-  programs.push_back({std::min(limits.rows, kCudaFewRows), Chooser(plan, limits, true).run()});
+  programs.push_back({std::min(limits.rows, kCudaFewRows), Chooser(plan, options, true).run()});
   if (limits.rows > kCudaFewRows)
-    programs.push_back({limits.rows, Chooser(plan, limits, false).run()});
+    programs.push_back({limits.rows, Chooser(plan, options, false).run()});
   return programs;
 }
 
 int64_t cuda_weight_bytes(const Weight& weight) {
+  if (weight.quantised()) {
+    return ceil_div<int64_t>(int64_t{weight.groups} * weight.rows, Bricks::kRows) *
+           ceil_div(weight.columns, Bricks::kColumns) * Bricks(layout_of(weight.format)).bytes();
+  }
   if (!weight.is_matrix) return weight.bytes();
   return round_up<int64_t>(int64_t{weight.groups} * weight.rows, kCudaRowAlignment) *
          weight.row_bytes();

@@ -12,14 +12,15 @@ namespace strait {
 // it.
 class Fuser {
  public:
-  explicit Fuser(Plan& plan) : plan_(plan) {}
+  explicit Fuser(Plan& plan) : Fuser(plan, plan.ops) {}
+  Fuser(Plan& plan, std::vector<Op> ops) : plan_(plan), ops_(std::move(ops)) {}
 
-  bool done() const { return next_ == plan_.ops.size(); }
+  bool done() const { return next_ == ops_.size(); }
 
   // The op `ahead` places after the first that has no launch yet, if it has this type.
   template <class T>
   const T* peek(size_t ahead = 0) const {
-    return next_ + ahead < plan_.ops.size() ? std::get_if<T>(&plan_.ops[next_ + ahead]) : nullptr;
+    return next_ + ahead < ops_.size() ? std::get_if<T>(&ops_[next_ + ahead]) : nullptr;
   }
 
   // Whether the coming ops have these types.
@@ -31,7 +32,7 @@ class Fuser {
   // Gives the next `count` ops to a kernel. After a launch for short sequences the same ops come
   // again, for the long ones.
   void take(std::string_view kernel, size_t count, RowSet rows = RowSet::kAll) {
-    const auto first = plan_.ops.begin() + static_cast<ptrdiff_t>(next_);
+    const auto first = ops_.begin() + static_cast<ptrdiff_t>(next_);
     launches_.push_back({kernel, {first, first + static_cast<ptrdiff_t>(count)}, rows});
     if (rows != RowSet::kShort) next_ += count;
   }
@@ -50,6 +51,7 @@ class Fuser {
 
  private:
   Plan& plan_;
+  std::vector<Op> ops_;
   size_t next_ = 0;
   std::vector<Launch> launches_;
 };

@@ -5,8 +5,9 @@ namespace {
 
 Operands list(const op::Embed& op) { return {{op.progress}, {op.out, op.history}, {op.table}}; }
 Operands list(const op::Norm& op) { return {{op.x}, {op.out}, {op.norm.weight}}; }
+Operands list(const op::Quantise& op) { return {{op.x}, {op.codes, op.scales}, {}}; }
 Operands list(const op::Project& op) {
-  Operands operands{{op.x}, op.outs, {}};
+  Operands operands{{op.x, op.x_scales}, op.outs, {}};
   for (const op::Segment& segment : op.segments) {
     operands.weights.insert(operands.weights.end(), {segment.matrix, segment.bias});
   }
@@ -29,8 +30,12 @@ Operands list(const op::DeltaRule& op) {
 }
 Operands list(const op::GatedNorm& op) { return {{op.x, op.gate}, {op.out}, {op.norm.weight}}; }
 Operands list(const op::Route& op) { return {{op.logits}, {op.experts, op.weights}, {}}; }
-Operands list(const op::ExpertsUp& op) { return {{op.x, op.experts}, {op.out}, {op.matrix}}; }
-Operands list(const op::ExpertsDown& op) { return {{op.x, op.experts}, {op.out}, {op.matrix}}; }
+Operands list(const op::ExpertsUp& op) {
+  return {{op.x, op.x_scales, op.experts}, {op.out}, {op.matrix}};
+}
+Operands list(const op::ExpertsDown& op) {
+  return {{op.x, op.x_scales, op.experts}, {op.out}, {op.matrix}};
+}
 Operands list(const op::Combine& op) {
   return {{op.routed, op.weights, op.shared, op.shared_gate}, {op.out}, {}};
 }

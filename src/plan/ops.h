@@ -32,6 +32,20 @@ struct Norm {
   ValueId out;
 };
 
+// An FP8 copy of x, for products on FP8 tensor cores: in each block of kBlock columns,
+// codes = x * (1 / scale). No model records it; see plan/quantise_inputs.h.
+struct Quantise {
+  static constexpr int kBlock = 128;
+
+  STRAIT_PORTABLE static constexpr float scale_for(float largest) {
+    return (largest > 0x1p-100F ? largest : 0x1p-100F) * (1 / kFp8Max);
+  }
+
+  ValueId x;
+  ValueId codes;
+  ValueId scales;
+};
+
 // One matrix of a projection. Row r gives column `column + r` of the results' shared buffer.
 // `column` and the buffer's stride are multiples of kColumnAlignment; the gaps may be overwritten.
 struct Segment {
@@ -47,6 +61,7 @@ struct Project {
   ValueId x;
   std::vector<Segment> segments;
   std::vector<ValueId> outs;
+  ValueId x_scales = kNoValue;  // if x is the codes of a Quantise
 };
 
 // silu(gate) * up
@@ -192,6 +207,7 @@ struct ExpertsUp {
   ValueId experts;
   WeightId matrix;
   ValueId out;
+  ValueId x_scales = kNoValue;  // if x is the codes of a Quantise
 };
 
 // For each chosen expert, side by side: its matrix times its part of x.
@@ -200,6 +216,7 @@ struct ExpertsDown {
   ValueId experts;
   WeightId matrix;
   ValueId out;
+  ValueId x_scales = kNoValue;  // if x is the codes of a Quantise
 };
 
 // sum_j weights[j] * routed[j], plus sigmoid(shared_gate) * shared unless those are kNoValue.
@@ -233,7 +250,7 @@ namespace strait {
 using Op = std::variant<op::Embed, op::Norm, op::Project, op::SwiGlu, op::Add, op::Rotate,
                         op::StoreKv, op::Attend, op::SigmoidGate, op::Convolve, op::DecayGates,
                         op::DeltaRule, op::GatedNorm, op::Route, op::ExpertsUp, op::ExpertsDown,
-                        op::Combine, op::SelectOutputs, op::Sample>;
+                        op::Combine, op::SelectOutputs, op::Sample, op::Quantise>;
 
 // What an op touches, leaving out what is absent.
 struct Operands {

@@ -38,6 +38,12 @@ void Gpu::launch(const void* kernel, dim3 grid, int threads, int shared, void* a
   check(cudaLaunchKernelExC(&config, kernel, &arguments));
 }
 
+Rows<std::byte> Call::bytes(ValueId id) const {
+  const Value& value = schedule.plan.values[id];
+  const int size = size_of(value.dtype);
+  return {address(id, size), value.stride * size, static_cast<int>(value.row_bytes())};
+}
+
 int Call::rows(ValueId id) const {
   return static_cast<int>(rows_of(schedule.plan.values[id].extent, launch.rows, shape));
 }
@@ -45,7 +51,8 @@ int Call::rows(ValueId id) const {
 WeightView Call::weight(WeightId id) const {
   if (id == kNoWeight) return {};
   const Weight& weight = schedule.plan.weights[id];
-  return {gpu.weights + schedule.weight_offsets[id], weight.dtype, weight.rows, weight.columns};
+  return {gpu.weights + schedule.weight_offsets[id], weight.dtype, weight.rows, weight.columns,
+          weight.format};
 }
 
 NormView Call::norm(const op::NormWeight& norm) const {

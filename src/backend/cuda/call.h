@@ -31,12 +31,13 @@ struct Rows {
   STRAIT_PORTABLE explicit operator bool() const { return data != nullptr; }
 };
 
-// A weight in device memory, row-major in its stored dtype. `data` is null if it is absent.
+// A weight in device memory: row-major floats, or Bricks. `data` is null if it is absent.
 struct WeightView {
   const std::byte* data = nullptr;
   DType dtype = DType::kBF16;
   int rows = 0;  // of one group
   int columns = 0;
+  Format format = Format::kFloat;
 };
 
 struct NormView {
@@ -84,6 +85,9 @@ struct Call {
     return {reinterpret_cast<T*>(address(id, sizeof(T))), schedule.plan.values[id].stride,
             static_cast<int>(schedule.plan.values[id].width)};
   }
+
+  // The same as bytes, for a kernel that takes several dtypes.
+  Rows<std::byte> bytes(ValueId id) const;
 
   // How many rows of this value the launch works on.
   int rows(ValueId id) const;

@@ -23,6 +23,8 @@ Kernel find_kernel(std::string_view name) {
       {"experts_up_matvec", experts_up_matvec},
       {"experts_down_matvec", experts_down_matvec},
       {"matmul", matmul},
+      {"matmul_fp8", matmul},
+      {"quantise", quantise},
       {"route", route},
       {"experts_up_matmul", experts_up_matmul},
       {"experts_down_matmul", experts_down_matmul},
@@ -61,7 +63,7 @@ class CudaBackend final : public Backend {
         mailboxes_{Mailbox(limits_), Mailbox(limits_)} {
     gpu_ = {.stream = stream_.get(),
             .cublas = cublas_.get(),
-            .dependent_launch = has_dependent_launch(),
+            .dependent_launch = has_hopper_code(),
             .weights = weights_.get(),
             .cache = cache_.get(),
             .arena = arena_.get()};
@@ -204,7 +206,7 @@ std::optional<DeviceInfo> probe() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
-  return DeviceInfo{properties.name, static_cast<int64_t>(free)};
+  return DeviceInfo{properties.name, static_cast<int64_t>(free), has_hopper_code()};
 }
 
 std::unique_ptr<Backend> make(const Schedule& schedule, const TensorSource* source) {

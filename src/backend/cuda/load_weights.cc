@@ -8,6 +8,7 @@
 
 #include "backend/cuda/kernels/kernels.h"
 #include "backend/cuda/resources.h"
+#include "plan/cuda_packing.h"
 
 namespace strait::cuda {
 namespace {
@@ -18,38 +19,68 @@ constexpr unsigned kMostReaders = 12;
 struct Piece {
   WeightId weight;
   int64_t first_row;
-  int64_t rows;
+  int rows;
+};
+
+// Sends pieces on a stream of its own. Quantised rows go through a buffer on the device, which
+// packs them.
+class Sender {
+ public:
+  Sender(const Gpu& gpu, const Schedule& schedule, const TensorSource* source, int64_t largest)
+      : gpu_(gpu), schedule_(schedule), source_(source), largest_(largest) {}
+
+  void send(const Piece& piece) {
+    const Weight& weight = schedule_.plan.weights[piece.weight];
+    const Weight before = {.dtype = weight.dtype,
+                           .rows = static_cast<int>(piece.first_row),
+                           .columns = weight.columns,
+                           .format = weight.format};
+    std::byte* target =
+        gpu_.weights + schedule_.weight_offsets[piece.weight] + cuda_weight_bytes(before);
+    if (weight.quantised() && !coded_) coded_ = allocate_device(largest_);
+    if (weight.quantised() && source_ == nullptr) {
+      make_dummy_rows(stream_.get(), dummy_codes(weight), piece.first_row, piece.rows,
+                      coded_.get());
+    } else {
+      if (!read_) read_ = allocate_pinned(largest_);
+      read_rows(weight, source_, piece.first_row, piece.rows, read_.get());
+      check(cudaMemcpyAsync(weight.quantised() ? coded_.get() : target, read_.get(),
+                            piece.rows * weight.loaded_row_bytes(), cudaMemcpyHostToDevice,
+                            stream_.get()));
+    }
+    if (weight.quantised()) pack_bricks(stream_.get(), weight, coded_.get(), piece.rows, target);
+    check(cudaStreamSynchronize(stream_.get()));
+  }
+
+ private:
+  const Gpu& gpu_;
+  const Schedule& schedule_;
+  const TensorSource* source_;
+  int64_t largest_;
+  Stream stream_ = make_stream();
+  PinnedMemory read_;
+  DeviceMemory coded_;
 };
 
 // Reading from the page cache is slower than the bus, so several threads each read and send pieces.
-void copy_pieces(const Gpu& gpu, const Schedule& schedule, const TensorSource* source,
+void send_pieces(const Gpu& gpu, const Schedule& schedule, const TensorSource* source,
                  const std::vector<Piece>& pieces) {
   int64_t largest = 0;
   int64_t total = 0;
   for (const Piece& piece : pieces) {
-    const int64_t bytes = piece.rows * schedule.plan.weights[piece.weight].row_bytes();
+    const int64_t bytes = piece.rows * schedule.plan.weights[piece.weight].loaded_row_bytes();
     largest = std::max(largest, bytes);
     total += bytes;
   }
   std::atomic<size_t> next = 0;
-  const auto read_and_send = [&] {
-    const PinnedMemory buffer = allocate_pinned(largest);
-    const Stream stream = make_stream();
-    for (size_t i = next++; i < pieces.size(); i = next++) {
-      const Piece& piece = pieces[i];
-      const Weight& weight = schedule.plan.weights[piece.weight];
-      read_rows(weight, source, piece.first_row, piece.rows, buffer.get());
-      std::byte* target = gpu.weights + schedule.weight_offsets[piece.weight] +
-                          piece.first_row * weight.row_bytes();
-      check(cudaMemcpyAsync(target, buffer.get(), piece.rows * weight.row_bytes(),
-                            cudaMemcpyHostToDevice, stream.get()));
-      check(cudaStreamSynchronize(stream.get()));
-    }
+  const auto work = [&] {
+    Sender sender(gpu, schedule, source, largest);
+    for (size_t i = next++; i < pieces.size(); i = next++) sender.send(pieces[i]);
   };
   std::vector<std::future<void>> readers(
       std::min<int64_t>(std::clamp(std::thread::hardware_concurrency(), 1U, kMostReaders),
                         ceil_div(total, kPieceBytes)));
-  for (auto& reader : readers) reader = std::async(std::launch::async, read_and_send);
+  for (auto& reader : readers) reader = std::async(std::launch::async, work);
   for (auto& reader : readers) reader.get();
 }
 
@@ -62,18 +93,19 @@ void load_weights(Gpu& gpu, const Schedule& schedule, const TensorSource* source
   for (WeightId id = 0; id < std::ssize(schedule.plan.weights); ++id) {
     const Weight& weight = schedule.plan.weights[id];
     const int64_t rows = int64_t{weight.groups} * weight.rows;
-    if (source == nullptr && weight.computed.empty()) {
+    if (source == nullptr && weight.computed.empty() && !weight.quantised()) {
       fill_dummy(gpu, gpu.weights + schedule.weight_offsets[id], weight.dtype,
                  rows * weight.columns, dummy_generator(weight));
       continue;
     }
-    const int64_t step = std::max<int64_t>(kPieceBytes / weight.row_bytes(), 1);
+    const int64_t step =
+        round_up<int64_t>(ceil_div(kPieceBytes, weight.loaded_row_bytes()), Bricks::kRows);
     for (int64_t first = 0; first < rows; first += step) {
-      pieces.push_back({id, first, std::min(step, rows - first)});
+      pieces.push_back({id, first, static_cast<int>(std::min(step, rows - first))});
     }
   }
   check(cudaStreamSynchronize(gpu.stream));
-  copy_pieces(gpu, schedule, source, pieces);
+  send_pieces(gpu, schedule, source, pieces);
 }
 
 }  // namespace strait::cuda

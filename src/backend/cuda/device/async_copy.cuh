@@ -24,6 +24,10 @@ STRAIT_DEVICE void copy_async(Shared target, const void* source, bool valid) {
                : "memory");
 }
 
+STRAIT_DEVICE void copy_word_async(Shared target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
 // Closes a group of copies.
 STRAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -39,9 +43,9 @@ STRAIT_DEVICE void wait_for_copies(int pending) {
   }
 }
 
-// Makes what every thread has copied so far visible to the block and its tensor cores.
-STRAIT_DEVICE void publish_copies(int pending = 0) {
-  wait_for_copies(pending);
+// Makes what every thread has written, or copied and waited for, visible to the block and its
+// tensor cores.
+STRAIT_DEVICE void publish() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -60,15 +64,23 @@ class Pipeline {
     for (int i = 0; i < max(stages_ - 1, 1); ++i) fetch_next();
   }
 
-  // Waits for the next item and returns its stage.
-  STRAIT_DEVICE int acquire() {
+  // Waits for the next item and returns its stage. In arrived(stage) a thread may rework what it
+  // copied itself, before the others see it.
+  template <class Arrived>
+  STRAIT_DEVICE int acquire(Arrived arrived) {
     if (stages_ == 1 && started_) {
       __syncthreads();
       fetch_next();
     }
     started_ = true;
-    publish_copies(max(stages_ - 2, 0));
+    wait_for_copies(max(stages_ - 2, 0));
+    arrived(read_stage_);
+    publish();
     return advance(read_stage_);
+  }
+
+  STRAIT_DEVICE int acquire() {
+    return acquire([](int) {});
   }
 
   // Refills the stage before the acquired one. Call it once an item, best while products run.

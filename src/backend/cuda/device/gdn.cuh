@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/narrow.cuh"
 
 // What the GDN's kernels for short and for long sequences share.
 namespace strait::cuda {
@@ -72,9 +72,7 @@ struct DeltaState {
   }
 
   // Where a value head's q, k and v start among the channels.
-  STRAIT_DEVICE int q_at(int head) const {
-    return head / (shape.value_heads / shape.key_heads) * shape.key_size;
-  }
+  STRAIT_DEVICE int q_at(int head) const { return shape.key_head_of(head) * shape.key_size; }
   STRAIT_DEVICE int k_at(int head) const { return shape.keys() + q_at(head); }
   STRAIT_DEVICE int v_at(int head) const { return 2 * shape.keys() + head * shape.value_size; }
 };
@@ -82,14 +80,14 @@ struct DeltaState {
 struct OutputNorm {
   Rows<Act> gate;
   NormView norm;
-  Rows<Act> out;
+  Result out;
 
   // A head takes this many lanes, a piece each.
   static constexpr int kLanes = kCudaMaxDeltaSize / kPiece;
 
   static OutputNorm of(const Call& call) {
     const auto& op = call.op<op::GatedNorm>();
-    return {call.value(op.gate), call.norm(op.norm), call.value(op.out)};
+    return {call.value(op.gate), call.norm(op.norm), Result::of(call, op.out)};
   }
 
   // The whole warp calls it; lanes beyond a head pass zeros.

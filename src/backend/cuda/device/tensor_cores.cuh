@@ -144,8 +144,9 @@ STRAIT_DEVICE uint64_t describe(Shared start) {
   return uint64_t{1} << 62 | uint64_t{64} << 32 | 64 << 16 | (start & 0x3FFFF) >> 4;
 }
 
-#define STRAIT_WGMMA                                                                     \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9," \
+#define STRAIT_WGMMA(kind)                   \
+  "wgmma.mma_async.sync.aligned.m64n64" kind \
+  " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,"         \
   "%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
 #define STRAIT_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
 #define STRAIT_SUMS(s)                                                                    \
@@ -156,7 +157,7 @@ STRAIT_DEVICE uint64_t describe(Shared start) {
 template <Over kOver>
 STRAIT_DEVICE void multiply(Accumulator& sums, const Fragment& a, Shared panel, int step) {
   constexpr bool kRows = kOver == Over::kRows;
-  asm volatile(STRAIT_WGMMA "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
+  asm volatile(STRAIT_WGMMA("k16.f32.bf16.bf16") "{%32,%33,%34,%35}, %36, 1, 1, 1, %37;"
                : STRAIT_SUMS(sums)
                : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]),
                  "l"(describe(panel) + step * (kRows ? kPanelRowBytes : 2)), "n"(kRows ? 1 : 0));
@@ -166,13 +167,28 @@ STRAIT_DEVICE void multiply(Accumulator& sums, const Fragment& a, Shared panel, 
 STRAIT_DEVICE void multiply_panels(Accumulator& sums, Shared left, Shared right) {
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step) {
-    asm volatile(STRAIT_WGMMA "%32, %33, 1, 1, 1, 0, 0;"
+    asm volatile(STRAIT_WGMMA("k16.f32.bf16.bf16") "%32, %33, 1, 1, 1, 0, 0;"
                  : STRAIT_SUMS(sums)
                  : "l"(describe(left) + 2 * step), "l"(describe(right) + 2 * step));
   }
 }
 
+// sums = a panel', for 128 columns of FP8: each of `a` has 32 of them, and the panel all.
+STRAIT_DEVICE void multiply_fp8(Accumulator& sums, const Fragment (&a)[kPanelSteps], Shared panel) {
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0;" STRAIT_WGMMA(
+                     "k32.f32.e4m3.e4m3") "{%32,%33,%34,%35}, %36, p, 1, 1;}"
+                 : STRAIT_SUMS(sums)
+                 : "r"(a[step].at[0]), "r"(a[step].at[1]), "r"(a[step].at[2]), "r"(a[step].at[3]),
+                   "l"(describe(panel) + 2 * step), "r"(step));
+  }
+}
+
 #else
+
+// No schedule asks for it here; see DeviceInfo::fp8_products.
+STRAIT_DEVICE void multiply_fp8(Accumulator&, const Fragment (&)[kPanelSteps], Shared) { __trap(); }
 
 STRAIT_DEVICE void begin_products() {}
 STRAIT_DEVICE void end_products() {}

@@ -16,14 +16,19 @@ struct StagedRows {
   Shared lane_address;
 
   // Elements from row to row; the extra piece spreads the rows over the banks.
-  STRAIT_PORTABLE static int stride(int width) { return round_up(width, kPanelWidth) + kPiece; }
+  STRAIT_PORTABLE static int stride(int width) { return padded(width) + kPiece; }
+  STRAIT_PORTABLE static int padded(int width) { return round_up(width, Bricks::kColumns); }
 
   STRAIT_DEVICE StagedRows(const Act* data, int rows, int width)
       : lane_address(shared_address(data + min(lane_id() % 8, rows - 1) * stride(width) +
                                     lane_id() / 8 * kPiece)) {}
 
-  // The right operands for 32 columns.
-  STRAIT_DEVICE Fragment load(int column) const { return load_blocks(lane_address + 2 * column); }
+  // The right operands from this column on, 32 columns in each.
+  template <int kCount>
+  STRAIT_DEVICE void load(int column, Fragment (&x)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = load_blocks(lane_address + 2 * (column + 32 * i));
+  }
 };
 
 // One warp's share of a matrix-vector product: the same chunks of each of a series of tiles, read
@@ -45,6 +50,8 @@ class WeightStream {
     if (next_tile_ < tiles_.end) next_rows_ = rows_of_(next_tile_);
     with_layout(matrix_, [&](auto layout) {
       stages_ = min(ring_bytes / layout.kStageBytes, kMaxStages);
+
+#pragma unroll 1
       for (int stage = 0; stage < stages_; ++stage) fetch(layout, stage);
     });
   }
@@ -53,34 +60,26 @@ class WeightStream {
   // tile[16, k] x[8, k]' as an MMA leaves it.
   template <class Input, class Begin, class Finish>
   STRAIT_DEVICE void run(const Input& x, Begin begin, Finish finish) {
-    with_layout(matrix_, [&](auto layout) {
-      int stage = 0;
-      for (int tile = tiles_.first; tile < tiles_.end; tile += tiles_.step) {
-        begin(tile);
-        float even[4] = {};
-        float odd[4] = {};
+    int stage = 0;
+    for (int tile = tiles_.first; tile < tiles_.end; tile += tiles_.step) {
+      begin(tile);
+      float sums[2][4] = {};
+      with_layout(matrix_, [&](auto layout) {
+#pragma unroll 1
         for (int chunk = chunks_.first; chunk < chunks_.end; chunk += chunks_.step) {
-          const Fragment left = x.load(chunk * kPanelWidth);
-          const Fragment right = x.load(chunk * kPanelWidth + 32);
+          Fragment operands[layout.kColumns / 32];
+          x.load(chunk * layout.kColumns, operands);
           wait_for_copies(stages_ - 1);
           __syncwarp();
-          Strip planes[layout.kPlanes];
-          layout.decode(ring_ + stage * layout.kStageBytes, planes);
-#pragma unroll
-          for (const Strip& plane : planes) {
-            mma(even, plane.at[0], left.at[0], left.at[1]);
-            mma(odd, plane.at[1], left.at[2], left.at[3]);
-            mma(even, plane.at[2], right.at[0], right.at[1]);
-            mma(odd, plane.at[3], right.at[2], right.at[3]);
-          }
+          layout.dot(ring_ + stage * layout.kStageBytes, operands, sums);
           __syncwarp();
           fetch(layout, stage);
           stage = stage + 1 == stages_ ? 0 : stage + 1;
         }
-        finish(tile,
-               float4{even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]});
-      }
-    });
+      });
+      finish(tile, float4{sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2],
+                          sums[0][3] + sums[1][3]});
+    }
   }
 
  private:

@@ -3,6 +3,7 @@
 // cut by context, into splits that a second kernel merges.
 #include <numbers>
 
+#include "backend/cuda/device/brick.cuh"
 #include "backend/cuda/device/kv_pages.cuh"
 #include "backend/cuda/device/tensor_cores.cuh"
 #include "backend/cuda/kernels/kernels.h"
@@ -34,6 +35,8 @@ struct Arguments {
   }
 
   STRAIT_DEVICE void write_pair(int row, int column, float first, float second) const {
+    first *= cache.scales.value;
+    second *= cache.scales.value;
     if (gate) {
       const float2 gates = unpack(*reinterpret_cast<const uint32_t*>(gate[row] + column));
       first = rounded(first) * sigmoid(gates.x);
@@ -79,6 +82,46 @@ struct Softmax {
   }
 };
 
+// A thread's 16-byte runs of a page's keys or values in FP8, which become two pieces each:
+// visit(token, first element, offset of the first piece in the tile).
+template <int kPanels, class Visit>
+STRAIT_DEVICE void for_each_fp8_run(Visit visit) {
+  constexpr int kRuns = 4 * kPanels;
+  const int run = threadIdx.x % kRuns;
+#pragma unroll 4
+  for (int token = threadIdx.x / kRuns; token < kPageTokens; token += blockDim.x / kRuns) {
+    visit(token, 16 * run, panel_piece(run / 4 * kPanelBytes, token, run % 4 * 2));
+  }
+}
+
+// What lies past `tokens` may be anything, and even a weight of 0 would let a NaN through.
+template <int kPanels>
+STRAIT_DEVICE void fetch_tile(const KvPages& cache, Shared tile, const std::byte* source,
+                              int tokens) {
+  const int size = cache.head_size;
+  if (!cache.fp8) {
+    return fetch_panels<kPanels>(tile, tokens, size, threadIdx.x, blockDim.x, [&](int token) {
+      return reinterpret_cast<const Act*>(source) + token * size;
+    });
+  }
+  for_each_fp8_run<kPanels>([&](int token, int first, int offset) {
+    copy_async(tile + offset, source + token * size + first, token < tokens && first < size);
+  });
+}
+
+template <int kPanels>
+STRAIT_DEVICE void widen_in_place(std::byte* tile) {
+  for_each_fp8_run<kPanels>([&](int, int, int offset) {
+    const auto widen = [](uint32_t first, uint32_t second) {
+      return uint4{widen_fp8(first, kLowBytes), widen_fp8(first, kHighBytes),
+                   widen_fp8(second, kLowBytes), widen_fp8(second, kHighBytes)};
+    };
+    const uint4 codes = *reinterpret_cast<const uint4*>(tile + offset);
+    *reinterpret_cast<uint4*>(tile + offset) = widen(codes.x, codes.y);
+    *reinterpret_cast<uint4*>(tile + (offset ^ 16)) = widen(codes.z, codes.w);
+  });
+}
+
 // The grid is (key heads x blocks of queries, sequences or chunks, splits).
 template <int kPanels>
 __global__ void __launch_bounds__(2 * kWarpgroup, 1)
@@ -111,15 +154,10 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   Pipeline pipeline(pages, a.stages, [&](int index, int stage) {
     const int page = next_page;
     if (index + 1 < pages) next_page = page_table[index + 1];
-    // What lies past the end may be anything, and even a weight of 0 would let a NaN through.
     const int tokens = end - (first_page + index) * kPageTokens;
     const Shared keys = kv_tiles + 2 * stage * kTileBytes;
-    const Act* key_rows = a.cache.keys(page, key_head);
-    const Act* value_rows = a.cache.values(page, key_head);
-    fetch_panels<kPanels>(keys, tokens, size, threadIdx.x, blockDim.x,
-                          [&](int token) { return key_rows + token * size; });
-    fetch_panels<kPanels>(keys + kTileBytes, tokens, size, threadIdx.x, blockDim.x,
-                          [&](int token) { return value_rows + token * size; });
+    fetch_tile<kPanels>(a.cache, keys, a.cache.keys(page, key_head), tokens);
+    fetch_tile<kPanels>(a.cache, keys + kTileBytes, a.cache.values(page, key_head), tokens);
   });
   const bool starts_in_the_past = (first_page + 1) * kPageTokens <= sequence.position;
   if (starts_in_the_past) pipeline.prime();
@@ -142,7 +180,13 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   Accumulator values[kPanels];
   Softmax softmax;
   for (int page = first_page; page < first_page + pages; ++page) {
-    const Shared keys = kv_tiles + 2 * pipeline.acquire() * kTileBytes;
+    const int stage = pipeline.acquire([&](int arrived) {
+      if (!a.cache.fp8) return;
+      std::byte* tiles = shared_memory() + (blockDim.x / kWarpgroup + 2 * arrived) * kTileBytes;
+      widen_in_place<kPanels>(tiles);
+      widen_in_place<kPanels>(tiles + kTileBytes);
+    });
+    const Shared keys = kv_tiles + 2 * stage * kTileBytes;
     Accumulator scores;
     run_products(
         [&] {
@@ -249,11 +293,14 @@ __global__ void __launch_bounds__(kMergeColumns* kMergeParts)
 Arguments arguments_of(const Call& call) {
   const auto& attend = call.op<op::Attend>();
   const auto* gate = call.launch.find<op::SigmoidGate>();
+  const KvPages cache =
+      KvPages::of(call, attend.cache, attend.kv_heads, attend.head_size, attend.scales);
   return {.step = call.step,
           .q = call.value(attend.q),
-          .cache = {call.value(attend.cache), attend.kv_heads, attend.head_size},
+          .cache = cache,
           .group = attend.heads / attend.kv_heads,
-          .scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(attend.head_size)),
+          .scale = cache.scales.key * std::numbers::log2e_v<float> /
+                   std::sqrt(static_cast<float>(attend.head_size)),
           .gate = call.value(gate != nullptr ? gate->gate : kNoValue),
           .out = call.value(gate != nullptr ? gate->out : attend.out),
           .splits = 1,

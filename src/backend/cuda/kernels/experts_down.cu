@@ -24,7 +24,7 @@ struct Arguments {
 
   // Where an expert's input lies in shared memory, in elements. The shared expert comes last.
   STRAIT_PORTABLE int staged_at(int expert) const {
-    return expert * round_up(routed.columns, kPanelWidth);
+    return expert * StagedRows::padded(routed.columns);
   }
 };
 
@@ -39,7 +39,7 @@ __global__ void __maxnreg__(56) experts_down_kernel(const __grid_constant__ Argu
   const bool is_shared = choice == a.experts.width;
   const WeightView matrix = is_shared ? a.shared : a.routed;
   const int expert = is_shared ? 0 : __ldcg(&a.experts[row][choice]);
-  const int chunks = ceil_div(matrix.columns, kPanelWidth);
+  const int chunks = chunks_of(matrix);
   const int each = ceil_div(chunks, a.warps_each);
   const Strided mine{warp % a.warps_each * each, min((warp % a.warps_each + 1) * each, chunks), 1};
   const Tiling tiling{matrix.rows, 0};
@@ -53,8 +53,8 @@ __global__ void __maxnreg__(56) experts_down_kernel(const __grid_constant__ Argu
   Act* staged =
       reinterpret_cast<Act*>(shared_memory() + warps * a.ring_bytes) + a.staged_at(choice);
   const float weight = is_shared ? static_cast<float>(*a.shared_gate[row]) : a.weights[row][choice];
-  for (int i = mine.first * kPanelWidth + lane_id() * kPiece; i < mine.end * kPanelWidth;
-       i += kWarp * kPiece) {
+  for (int i = mine.first * chunk_columns(matrix) + lane_id() * kPiece;
+       i < mine.end * chunk_columns(matrix); i += kWarp * kPiece) {
     *reinterpret_cast<uint4*>(staged + i) =
         i < matrix.columns ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
   }
@@ -117,7 +117,7 @@ void experts_down_matvec(const Call& call) {
     a.shared_gate = call.value(combine.shared_gate);
     a.shared = call.weight(shared->segments.front().matrix);
     experts += 1;
-    staged += round_up(a.shared.columns, kPanelWidth);
+    staged += StagedRows::padded(a.shared.columns);
     stage = std::max(stage, stage_bytes(a.shared));
   }
   a.warps_each = 2 * experts <= kMaxWarps ? 2 : 1;

@@ -95,7 +95,8 @@ __global__ void __launch_bounds__(kWarpgroup, 4)
       before = __shfl_sync(kAllLanes, sum, kWarp - 1);
     }
   }
-  publish_copies();
+  wait_for_copies(0);
+  publish();
 
   Accumulator kk;
   Accumulator qk;

@@ -53,7 +53,7 @@ STRAIT_DEVICE void prepare_channel(const Arguments& a, const Work& work, Input* 
                                               : part == 1 ? a.state.k_at(head)
                                                           : a.state.v_at(head));
   // Several value heads share a key head; the first keeps its history.
-  const bool keeps = active && (part == 2 || head % (shape.value_heads / shape.key_heads) == 0);
+  const bool keeps = active && (part == 2 || shape.leads(head));
   const auto pending = [&](int position) -> Act& {
     return a.pending_qkv[work.slot][position % a.ring * shape.channels() + channel];
   };
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (threadIdx.x >= kSize) return;
   const Piece core = writes ? Piece(&cores[out_row][out_piece * kPiece]) : Piece{};
   const Piece normed = a.output.apply(core, weights[out_piece], Piece(gates[out_row][out_piece]));
-  if (writes) normed.store(a.output.out[work.first_row + out_row] + out_column);
+  if (writes) a.output.out.store(work.first_row + out_row, out_column, normed);
 }
 
 }  // namespace

@@ -49,23 +49,24 @@ void run_gemm(Gpu& gpu, const Gemm& gemm) {
 
 void matmul(const Call& call) {
   const auto& project = call.op<op::Project>();
-  const Rows<Act> x = call.value(project.x);
-  const Rows<int32_t> workspace = call.value<int32_t>(call.launch.scratch.front());
+
   const Value& out = call.schedule.plan.values[project.outs.front()];
   for (const op::Segment& segment : project.segments) {
     const WeightView matrix = call.weight(segment.matrix);
     const WeightView bias = call.weight(segment.bias);
-    if (matrix.dtype != DType::kBF16 || bias.dtype != DType::kBF16) {
+    if (matrix.format != Format::kFloat || matrix.dtype != DType::kBF16 ||
+        bias.dtype != DType::kBF16) {
       matmul_segment(call, project, segment);
       continue;
     }
-    const int64_t offset =
-        call.program.offsets[out.buffer] + int64_t{segment.column} * size_of(out.dtype);
+    const Rows<Act> x = call.value(project.x);
+    const Rows<int32_t> workspace = call.value<int32_t>(call.launch.scratch.front());
     run_gemm(call.gpu, {.x = x.data,
                         .x_stride = x.stride,
                         .weight = matrix.data,
                         .bias = bias.data,
-                        .out = call.gpu.arena + offset,
+                        .out = call.bytes(project.outs.front()).data +
+                               (segment.column - out.column) * size_of(out.dtype),
                         .out_stride = out.stride,
                         .out_dtype = out.dtype,
                         .m = call.rows(project.x),

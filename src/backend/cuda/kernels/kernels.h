@@ -8,6 +8,7 @@ namespace strait::cuda {
 void embed(const Call& call);
 void residual_norm(const Call& call);
 void swiglu(const Call& call);
+void quantise(const Call& call);
 
 void matvec(const Call& call);
 void experts_up_matvec(const Call& call);
@@ -64,10 +65,14 @@ void upload_step(Gpu& gpu, StepUpload upload);
 
 // For loading and measuring.
 void fill_dummy(Gpu& gpu, std::byte* target, DType dtype, int64_t count, DummyGenerator generator);
+void make_dummy_rows(cudaStream_t stream, const DummyCodes& codes, int64_t first_row, int rows,
+                     std::byte* coded);
+void pack_bricks(cudaStream_t stream, const Weight& weight, std::byte* coded, int rows,
+                 std::byte* bricks);
 void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes);
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
 
-// Whether the code that this device runs has programmatic dependent launch.
-bool has_dependent_launch();
+// Whether this device runs the code for Hopper, which has dependent launch and FP8 products.
+bool has_hopper_code();
 
 }  // namespace strait::cuda

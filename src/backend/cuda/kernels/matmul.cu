@@ -20,9 +20,10 @@ struct Arguments {
   WeightView matrix;
   WeightView bias;
   bool gated;
-  Rows<Act> x;
-  int routes_a_row;  // that share a row of x
-  Rows<Act> out;     // one row a route
+  Rows<std::byte> x;
+  Rows<float> x_scales;  // if x is FP8
+  int routes_a_row;      // that share a row of x
+  Rows<Act> out;         // one row a route
   Rows<float> logits;
   int rows;            // of a dense product
   ExpertTiles sorted;  // of an expert product
@@ -57,35 +58,94 @@ STRAIT_DEVICE Share find_share(const Arguments& a) {
   return share;
 }
 
-template <class Layout, int kActivePanels, class Pipe>
-STRAIT_DEVICE void accumulate(Accumulator (&sums)[kPanels], Pipe& pipeline, int chunks) {
-  constexpr int kStageBytes = kInputBytes + round_up(kWarps * Layout::kStageBytes, 1024);
-  const int weights_at = kInputBytes + warp_id() * Layout::kStageBytes;
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    const std::byte* stage = shared_memory() + pipeline.acquire() * kStageBytes;
-    Strip planes[Layout::kPlanes];
-    Layout::decode(stage + weights_at, planes);
+// A stage of the pipeline has the input's strips, each 128 bytes wide, then every warp's weights,
+// then the input's scales if it has any.
+template <class WeightLayout, int kStripCount, bool kHasScales>
+struct Stage {
+  using Layout = WeightLayout;
+  static constexpr int kStrips = kStripCount;
+  static constexpr bool kScaled = kHasScales;
+  static constexpr int kWeightsAt = kStrips * kInputBytes;
+  static constexpr int kScalesAt = kWeightsAt + kWarps * Layout::kStageBytes;
+  static constexpr int kBytes = round_up(kScalesAt + (kScaled ? 4 * kExpertTileRows : 0), 1024);
+};
+
+// Decodes the weights to bf16.
+template <class Layout>
+struct Bf16Product : Stage<Layout, Layout::kColumns / kPanelWidth, false> {
+  template <int kActivePanels, class Meanwhile>
+  STRAIT_DEVICE static void add(Accumulator (&sums)[kPanels], const std::byte* stage,
+                                const std::byte* weights, Meanwhile meanwhile) {
 #pragma unroll
-    for (Strip& plane : planes) plane.settle();
-    run_products(
-        [&] {
+    for (int strip = 0; strip < Bf16Product::kStrips; ++strip) {
+      Strip planes[Layout::kPlanes];
+      Layout::decode(weights, strip, planes);
 #pragma unroll
-          for (const Strip& plane : planes) {
+      for (Strip& plane : planes) plane.settle();
+      const Shared input = shared_address(stage) + strip * kInputBytes;
+      run_products(
+          [&] {
 #pragma unroll
-            for (int panel = 0; panel < kActivePanels; ++panel) {
-              multiply<Over::kColumns>(sums[panel], plane,
-                                       shared_address(stage) + panel * kPanelBytes);
+            for (const Strip& plane : planes) {
+#pragma unroll
+              for (int panel = 0; panel < kActivePanels; ++panel) {
+                multiply<Over::kColumns>(sums[panel], plane, input + panel * kPanelBytes);
+              }
             }
-          }
-        },
-        [&] { pipeline.refill(); }, sums);
+          },
+          [&] {
+            if (strip == 0) meanwhile();
+          },
+          sums);
+    }
   }
-}
+};
+
+// Multiplies FP8 by FP8. Both scales join each chunk's sums as they are added in f32.
+struct Fp8Product : Stage<BrickLayout<Format::kFp8Block>, 1, true> {
+  static_assert(op::Quantise::kBlock == Layout::kColumns);
+
+  template <int kActivePanels, class Meanwhile>
+  STRAIT_DEVICE static void add(Accumulator (&sums)[kPanels], const std::byte* stage,
+                                const std::byte* weights, Meanwhile meanwhile) {
+    Strip codes;
+    float weight_scales[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::byte* brick = weights + half * Layout::Share::kBytes;
+      uint32_t words[8];
+      load_plane(words, brick, lane_id());
+#pragma unroll
+      for (int i = 0; i < 8; ++i) codes.at[i / 2].at[i % 2 * 2 + half] = words[i];
+      weight_scales[half] = Layout::Share(brick).scale(0);
+    }
+    codes.settle();
+#pragma unroll
+    for (int panel = 0; panel < kActivePanels; ++panel) {
+      Accumulator chunk;
+      run_products(
+          [&] { multiply_fp8(chunk, codes.at, shared_address(stage) + panel * kPanelBytes); },
+          Idle{}, chunk);
+      const float* scales = reinterpret_cast<const float*>(stage + kScalesAt) + 64 * panel;
+
+#pragma unroll
+      for (int block = 0; block < 8; ++block) {
+        const float2 pair = reinterpret_cast<const float2*>(scales)[4 * block + quad_lane()];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          sums[panel].at[block][i] +=
+              chunk.at[block][i] * weight_scales[i / 2] * (i % 2 == 0 ? pair.x : pair.y);
+        }
+      }
+      if (panel == 0) meanwhile();
+    }
+  }
+};
 
 // Turns the sums (weight rows by routes) in shared memory, so that each route is written in one
 // run.
 STRAIT_DEVICE void write_results(const Arguments& a, Accumulator (&sums)[kPanels], int count,
-                                 const int (&routes)[kRowsAThread]) {
+                                 const int* routes) {
   Act* results = reinterpret_cast<Act*>(shared_memory());
   const int columns_a_warp = a.gated ? 8 : 16;
   Act* mine = results + quad() * kResultStride + warp_id() * columns_a_warp + 2 * quad_lane();
@@ -109,54 +169,72 @@ STRAIT_DEVICE void write_results(const Arguments& a, Accumulator (&sums)[kPanels
     const int row = threadIdx.x / 8 + i * (kThreads / 8);
     for (int column = threadIdx.x % 8 * kPiece; column < width; column += 8 * kPiece) {
       if (const int at = blockIdx.x * width + column; row < count && at < a.out.width) {
-        *reinterpret_cast<uint4*>(a.out[routes[i]] + at) =
+        *reinterpret_cast<uint4*>(a.out[routes[row]] + at) =
             *reinterpret_cast<const uint4*>(results + row * kResultStride + column);
       }
     }
   }
 }
 
-template <class Layout>
-__global__ void __launch_bounds__(kThreads, Layout::kPlanes == 1 ? 2 : 1)
+template <class Product>
+__global__ void __launch_bounds__(kThreads, Product::Layout::kPlanes == 1 ? 2 : 1)
     matmul_kernel(const __grid_constant__ Arguments a) {
-  constexpr int kStageBytes = kInputBytes + round_up(kWarps * Layout::kStageBytes, 1024);
+  using Layout = typename Product::Layout;
+  __shared__ int routes[kExpertTileRows];
+  __shared__ int input_rows[kExpertTileRows];
   await_previous();
   const Share share = find_share(a);
   if (share.count == 0) return;
-
-  // A thread copies the same piece of the same few rows in every chunk.
-  int routes[kRowsAThread];
-  const Act* inputs[kRowsAThread];
-#pragma unroll
-  for (int i = 0; i < kRowsAThread; ++i) {
-    const int at = share.first + min(threadIdx.x / 8 + i * (kThreads / 8), share.count - 1);
-    routes[i] = a.sorted.order != nullptr ? a.sorted.order[at] : at;
-    inputs[i] = a.x[routes[i] / a.routes_a_row] + threadIdx.x % 8 * kPiece;
+  if (threadIdx.x < share.count) {
+    const int at = share.first + threadIdx.x;
+    routes[threadIdx.x] = a.sorted.order != nullptr ? a.sorted.order[at] : at;
+    input_rows[threadIdx.x] = routes[threadIdx.x] / a.routes_a_row;
   }
+  __syncthreads();
+
   const Tiling tiling{a.matrix.rows, a.gated ? a.matrix.rows / 2 : 0};
   const int warp = warp_id();
+  const int weights_at = Product::kWeightsAt + warp * Layout::kStageBytes;
   const int tile = blockIdx.x * kWarps + warp;
   const TileRows weight_rows = tiling.rows_of(tile, share.expert);
-  const int chunks = ceil_div(a.matrix.columns, kPanelWidth);
+  const int chunks = ceil_div(a.matrix.columns, Layout::kColumns);
   Pipeline pipeline(chunks, a.stages, [&](int chunk, int stage) {
-    const Shared start = shared_address(shared_memory()) + stage * kStageBytes;
-    Layout::fetch(start + kInputBytes + warp * Layout::kStageBytes, a.matrix, weight_rows, chunk);
-    const bool valid = chunk * kPanelWidth + threadIdx.x % 8 * kPiece < a.matrix.columns;
+    const Shared start = shared_address(shared_memory()) + stage * Product::kBytes;
+    Layout::fetch(start + weights_at, a.matrix, weight_rows, chunk);
+    const int piece = threadIdx.x % 8;
+    const int first_byte = chunk * Product::kStrips * kPanelRowBytes + 16 * piece;
 #pragma unroll
     for (int i = 0; i < kRowsAThread; ++i) {
       // Rows past the end keep whatever is there: it reaches only sums that nobody reads.
-      if (const int row = threadIdx.x / 8 + i * (kThreads / 8); row < share.count) {
-        copy_async(panel_piece(start, row, threadIdx.x % 8), inputs[i] + chunk * kPanelWidth,
-                   valid);
+      const int row = threadIdx.x / 8 + i * (kThreads / 8);
+      if (row >= share.count) continue;
+      const std::byte* source =
+          a.x.data + int64_t{input_rows[row]} * static_cast<int>(a.x.stride) + first_byte;
+#pragma unroll
+      for (int strip = 0; strip < Product::kStrips; ++strip) {
+        copy_async(panel_piece(start + strip * kInputBytes, row, piece),
+                   source + strip * kPanelRowBytes,
+                   first_byte + strip * kPanelRowBytes < a.x.width);
       }
+    }
+    if (Product::kScaled && threadIdx.x < share.count) {
+      copy_word_async(start + Product::kScalesAt + 4 * threadIdx.x,
+                      a.x_scales[input_rows[threadIdx.x]] + chunk);
     }
   });
   pipeline.prime();
   Accumulator sums[kPanels];
+  const auto accumulate = [&]<int kActivePanels>(std::integral_constant<int, kActivePanels>) {
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const std::byte* stage = shared_memory() + pipeline.acquire() * Product::kBytes;
+      Product::template add<kActivePanels>(sums, stage, stage + weights_at,
+                                           [&] { pipeline.refill(); });
+    }
+  };
   if (share.count <= 64) {
-    accumulate<Layout, 1>(sums, pipeline, chunks);
+    accumulate(std::integral_constant<int, 1>{});
   } else {
-    accumulate<Layout, kPanels>(sums, pipeline, chunks);
+    accumulate(std::integral_constant<int, kPanels>{});
   }
 
   if (a.bias.data != nullptr || a.logits) {
@@ -175,18 +253,19 @@ __global__ void __launch_bounds__(kThreads, Layout::kPlanes == 1 ? 2 : 1)
 }
 
 void start(const Call& call, Arguments a, int row_tiles) {
-  const int stage = kInputBytes + round_up(kWarps * stage_bytes(a.matrix), 1024);
-  a.stages = std::clamp((call.gpu.shared_bytes / 2 - 1024) / stage, 2, kMaxStages);
-  const dim3 grid(ceil_div(Tiling{a.matrix.rows, 0}.tiles(), kWarps), row_tiles);
-  const int shared = std::max<int>(a.stages * stage, kExpertTileRows * kResultStride * sizeof(Act));
-  with_layout(a.matrix, [&](auto layout) {
-    call.start(matmul_kernel<decltype(layout)>, grid, kThreads, shared, a);
-  });
+  const auto start_as = [&]<class Product>(Product) {
+    a.stages = std::clamp((call.gpu.shared_bytes / 2 - 2048) / Product::kBytes, 2, kMaxStages);
+    const dim3 grid(ceil_div(Tiling{a.matrix.rows, 0}.tiles(), kWarps), row_tiles);
+    call.start(matmul_kernel<Product>, grid, kThreads, a.stages * Product::kBytes, a);
+  };
+  if (a.x_scales) return start_as(Fp8Product{});
+  with_layout(a.matrix, [&]<class Layout>(Layout) { start_as(Bf16Product<Layout>{}); });
 }
 
-// Views a value that has the results of a row's experts side by side as one row a route.
-Rows<Act> by_route(Rows<Act> value, int chosen) {
-  return {value.data, value.width / chosen, value.width / chosen};
+// Views a value that has `parts` results of experts side by side as one row for each.
+template <class T>
+Rows<T> by_route(Rows<T> value, int parts) {
+  return parts == 1 ? value : Rows<T>{value.data, value.width / parts, value.width / parts};
 }
 
 template <class ExpertOp>
@@ -197,7 +276,8 @@ void start_experts(const Call& call, bool up) {
   start(call,
         {.matrix = call.weight(op.matrix),
          .gated = up,
-         .x = up ? call.value(op.x) : by_route(call.value(op.x), chosen),
+         .x = by_route(call.bytes(op.x), up ? 1 : chosen),
+         .x_scales = by_route(call.value<float>(op.x_scales), up ? 1 : chosen),
          .routes_a_row = up ? chosen : 1,
          .out = by_route(call.value(op.out), chosen),
          .sorted = sorted},
@@ -212,7 +292,8 @@ void experts_down_matmul(const Call& call) { start_experts<op::ExpertsDown>(call
 void matmul_segment(const Call& call, const op::Project& project, const op::Segment& segment) {
   Arguments a{.matrix = call.weight(segment.matrix),
               .bias = call.weight(segment.bias),
-              .x = call.value(project.x),
+              .x = call.bytes(project.x),
+              .x_scales = call.value<float>(project.x_scales),
               .routes_a_row = 1,
               .rows = call.rows(project.x)};
   if (const ValueId first = project.outs.front();
@@ -220,7 +301,7 @@ void matmul_segment(const Call& call, const op::Project& project, const op::Segm
     a.logits = call.value<float>(first);
   } else {
     a.out = call.value(first);
-    a.out.data += segment.column;
+    a.out.data += segment.column - call.schedule.plan.values[first].column;
     a.out.width = a.matrix.rows;
   }
   start(call, a, ceil_div(a.rows, kExpertTileRows));

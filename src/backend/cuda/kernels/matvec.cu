@@ -39,9 +39,6 @@ struct Input {
     return reinterpret_cast<Partials*>(shared_memory() + kWarps * ring_bytes);
   }
   STRAIT_DEVICE Act* staging() const { return reinterpret_cast<Act*>(partials() + rows); }
-  STRAIT_DEVICE Strided chunks() const {
-    return {warp_id(), ceil_div(x.width, kPanelWidth), kWarps};
-  }
 };
 
 // A thread's pieces when the block stages the input: each row gets a power of two of the warps.
@@ -77,7 +74,7 @@ STRAIT_DEVICE void stage_normalised(const Input& input) {
 
   float sum = 0;
 #pragma unroll 2
-  for (int i = share.first; active && i < round_up(width, kPanelWidth); i += share.step) {
+  for (int i = share.first; active && i < StagedRows::padded(width); i += share.step) {
     const uint4 bits = i < width ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
     *reinterpret_cast<uint4*>(target + i) = bits;
     sum += Piece(bits).sum_of_squares();
@@ -109,14 +106,14 @@ struct Operands {
         direct(input.staged ? nullptr : input.x[min(quad(), input.rows - 1)] + 2 * quad_lane()),
         width(input.x.width) {}
 
-  STRAIT_DEVICE Fragment load(int column) const {
-    if (direct == nullptr) return staged.load(column);
-    Fragment blocks;
+  template <int kCount>
+  STRAIT_DEVICE void load(int column, Fragment (&x)[kCount]) const {
+    if (direct == nullptr) return staged.load(column, x);
 #pragma unroll
-    for (int i = 0; i < 4; ++i, column += kPiece) {
-      blocks.at[i] = column < width ? *reinterpret_cast<const uint32_t*>(direct + column) : 0;
+    for (int i = 0; i < 4 * kCount; ++i) {
+      const int at = column + i * kPiece;
+      x[i / 4].at[i % 4] = at < width ? *reinterpret_cast<const uint32_t*>(direct + at) : 0;
     }
-    return blocks;
   }
 };
 
@@ -166,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   WeightStream stream(
       segment.matrix,
       {static_cast<int>(blockIdx.x) - segment.first_block, tiling.tiles(), segment.blocks},
-      a.input.chunks(), a.input.ring(), a.input.ring_bytes,
+      {warp_id(), chunks_of(segment.matrix), kWarps}, a.input.ring(), a.input.ring_bytes,
       [=](int tile) { return tiling.rows_of(tile); });
   stage_normalised(a.input);
 
@@ -189,10 +186,8 @@ __global__ void __launch_bounds__(kThreads, 2)
         if (!writes) return;
         if (segment.bias.data != nullptr) {
           const TileRows rows = tiling.rows_of(tile);
-          sums.x +=
-              element(segment.bias, min(static_cast<int>(rows.upper) + quad(), tiling.rows - 1));
-          sums.y +=
-              element(segment.bias, min(static_cast<int>(rows.lower) + quad(), tiling.rows - 1));
+          sums.x += element(segment.bias, min(rows.upper + quad(), tiling.rows - 1));
+          sums.y += element(segment.bias, min(rows.lower + quad(), tiling.rows - 1));
         }
         if (tiling.is_gated(tile)) {
           if (half == 0) a.hidden[row][8 * tile + quad()] = silu(rounded(sums.x)) * rounded(sums.y);
@@ -235,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   WeightStream stream(
       a.matrix,
       {static_cast<int>(blockIdx.x), a.input.rows * chosen * tiles, static_cast<int>(gridDim.x)},
-      a.input.chunks(), a.input.ring(), a.input.ring_bytes,
+      {warp_id(), chunks_of(a.matrix), kWarps}, a.input.ring(), a.input.ring_bytes,
       [&](int tile) { return tiling.rows_of(tile % tiles, experts[tile / tiles]); });
   stage_normalised(a.input);
 

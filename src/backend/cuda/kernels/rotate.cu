@@ -1,5 +1,6 @@
 // Normalises and rotates queries and keys, and puts keys and values in their pages.
 #include "backend/cuda/device/kv_pages.cuh"
+#include "backend/cuda/device/narrow.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -46,12 +47,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   await_previous();
   if (row.page < 0 || value_head >= a.cache.heads) return;
 
-  const int in_page = row.position % kPageTokens * size;
   const Act* source = key_head < 0     ? a.q[blockIdx.x] + head * size
                       : value_head < 0 ? a.k[blockIdx.x] + key_head * size
                                        : a.v[blockIdx.x] + value_head * size;
-  Act* target =
-      key_head < 0 ? a.q_out[blockIdx.x] + head * size : a.cache.keys(row.page, key_head) + in_page;
   Piece x = first < size ? Piece(source + first) : Piece{};
   if (value_head < 0) {
     if (has_norm) {
@@ -74,7 +72,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       });
     }
   }
-  if (first < size) x.store(target + first);
+  if (first >= size) return;
+  if (key_head < 0) return x.store(a.q_out[blockIdx.x] + head * size + first);
+  std::byte* token =
+      a.cache.keys(row.page, key_head) + row.position % kPageTokens * a.cache.token_bytes();
+  if (!a.cache.fp8) return x.store(reinterpret_cast<Act*>(token) + first);
+  const float scale = value_head < 0 ? a.cache.scales.key : a.cache.scales.value;
+  *reinterpret_cast<uint2*>(token + first) =
+      to_fp8(Piece::of([&](int i) { return rounded(x[i]) / scale; }));
 }
 
 }  // namespace
@@ -85,11 +90,12 @@ void rotate_store(const Call& call) {
   const auto& store = call.op<op::StoreKv>();
   const int heads = call.value(q.x).width / q.head_size;
   const int kv_heads = call.value(k.x).width / k.head_size;
-  call.start(rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
-             kWarps * kWarp, 0,
-             {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v),
-              call.norm(q.norm), call.norm(k.norm), call.weight(q.frequencies), q.magnitude, heads,
-              call.value(q.out), KvPages{call.value(store.cache), kv_heads, k.head_size}});
+  call.start(
+      rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
+      kWarps * kWarp, 0,
+      {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v), call.norm(q.norm),
+       call.norm(k.norm), call.weight(q.frequencies), q.magnitude, heads, call.value(q.out),
+       KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales)});
 }
 
 }  // namespace strait::cuda

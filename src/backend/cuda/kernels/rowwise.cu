@@ -1,5 +1,5 @@
 // Kernels that pass once over their rows.
-#include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/narrow.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -7,24 +7,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct EmbedArguments {
-  const StepTables::Row* rows;
-  WeightView table;
-  Rows<int32_t> history;
-  Rows<Act> out;
-};
-
-__global__ void embed_kernel(const __grid_constant__ EmbedArguments a) {
-  await_previous();
-  const StepTables::Row row = a.rows[blockIdx.x];
-  if (threadIdx.x == 0 && row.page >= 0)
-    a.history[row.page][row.position % kPageTokens] = row.token;
-  for (int i = threadIdx.x * kPiece; i < a.out.width; i += kThreads * kPiece) {
-    piece_of(a.table, int64_t{row.token} * a.out.width + i).store(a.out[blockIdx.x] + i);
-  }
-}
-
-// [Combine] [Add or SelectOutputs] [Norm]
+// [Combine] [Add or SelectOutputs] [Norm] [Quantise]
 struct ResidualNormArguments {
   Rows<Act> x;
   const StepTables::Output* selection;
@@ -34,7 +17,7 @@ struct ResidualNormArguments {
   Rows<Act> shared_gate;
   Rows<Act> sum;
   NormView norm;
-  Rows<Act> normed;
+  Result normed;
 };
 
 STRAIT_DEVICE Piece combined(const ResidualNormArguments& a, int row, int column) {
@@ -72,44 +55,47 @@ __global__ void __launch_bounds__(kThreads)
     if (a.sum) *reinterpret_cast<uint4*>(a.sum[row] + column) = kept[n];
     squares += Piece(kept[n]).sum_of_squares();
   }
-  if (!a.normed) return;
+  if (a.norm.weight.data == nullptr) return;
   const float scale = inverse_rms(a.norm, reduce_block<kThreads>(squares, Sum{}), a.x.width);
 #pragma unroll
   for (int n = 0; n < kMostPieces; ++n) {
     const int column = (n * kThreads + threadIdx.x) * kPiece;
     if (column >= a.x.width) break;
-    normalised(Piece(kept[n]), scale, a.norm, piece_of(a.norm.weight, column))
-        .store(a.normed[row] + column);
+    a.normed.store(row, column,
+                   normalised(Piece(kept[n]), scale, a.norm, piece_of(a.norm.weight, column)));
   }
 }
 
-struct SwiGluArguments {
+// [SwiGlu] [Quantise]
+struct PointwiseArguments {
   Rows<Act> gate;
-  Rows<Act> up;
-  Rows<Act> out;
+  Rows<Act> x;
+  Result out;
   int rows;
 };
 
-__global__ void swiglu_kernel(const __grid_constant__ SwiGluArguments a) {
-  const int pieces = a.out.width / kPiece;
+__global__ void pointwise_kernel(const __grid_constant__ PointwiseArguments a) {
+  const int pieces = a.x.width / kPiece;
   const int index = blockIdx.x * kThreads + threadIdx.x;
   const int row = index / pieces;
   const int column = index % pieces * kPiece;
   await_previous();
   if (row >= a.rows) return;
-  const Piece gate(a.gate[row] + column);
-  const Piece up(a.up[row] + column);
-  Piece::of([&](int i) { return silu(gate[i]) * up[i]; }).store(a.out[row] + column);
+  Piece x(a.x[row] + column);
+  if (a.gate) {
+    const Piece gate(a.gate[row] + column);
+    x = Piece::of([&](int i) { return silu(gate[i]) * x[i]; });
+  }
+  a.out.store(row, column, x);
+}
+
+void start_pointwise(const Call& call, ValueId gate, ValueId x, ValueId out) {
+  const PointwiseArguments a{call.value(gate), call.value(x), Result::of(call, out),
+                             call.shape.rows()};
+  call.start(pointwise_kernel, ceil_div(a.rows * (a.x.width / kPiece), kThreads), kThreads, 0, a);
 }
 
 }  // namespace
-
-void embed(const Call& call) {
-  const auto& op = call.op<op::Embed>();
-  call.start(
-      embed_kernel, call.shape.rows(), kThreads, 0,
-      {call.step.rows, call.weight(op.table), call.value<int32_t>(op.history), call.value(op.out)});
-}
 
 void residual_norm(const Call& call) {
   ResidualNormArguments a{};
@@ -117,7 +103,7 @@ void residual_norm(const Call& call) {
   if (const auto* norm = call.launch.find<op::Norm>()) {
     a.x = call.value(norm->x);
     a.norm = call.norm(norm->norm);
-    a.normed = call.value(norm->out);
+    a.normed = Result::of(call, norm->out);
   }
   if (const auto* select = call.launch.find<op::SelectOutputs>()) {
     a.x = call.value(select->x);
@@ -141,9 +127,11 @@ void residual_norm(const Call& call) {
 
 void swiglu(const Call& call) {
   const auto& op = call.op<op::SwiGlu>();
-  const SwiGluArguments a{call.value(op.gate), call.value(op.up), call.value(op.out),
-                          call.shape.rows()};
-  call.start(swiglu_kernel, ceil_div(a.rows * (a.out.width / kPiece), kThreads), kThreads, 0, a);
+  start_pointwise(call, op.gate, op.up, op.out);
+}
+
+void quantise(const Call& call) {
+  start_pointwise(call, kNoValue, call.op<op::Quantise>().x, kNoValue);
 }
 
 }  // namespace strait::cuda

@@ -74,7 +74,7 @@ void stamp_time(Gpu& gpu, uint64_t* nanoseconds) {
   gpu.launch(reinterpret_cast<const void*>(stamp_kernel), 1, 1, 0, &nanoseconds, true);
 }
 
-bool has_dependent_launch() {
+bool has_hopper_code() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, stamp_kernel));
   return attributes.ptxVersion >= 90;

@@ -1,0 +1,57 @@
+// Looks up each row's token, and notes it in the history.
+#include "backend/cuda/device/weight_layouts.cuh"
+#include "backend/cuda/kernels/kernels.h"
+
+namespace strait::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Arguments {
+  const StepTables::Row* rows;
+  WeightView table;
+  Rows<int32_t> history;
+  Rows<Act> out;
+};
+
+template <class T, int kPlanes>
+STRAIT_DEVICE void copy_row(FloatLayout<T, kPlanes>, const WeightView& table, int token, Act* out) {
+  for (int i = threadIdx.x * kPiece; i < table.columns; i += kThreads * kPiece) {
+    piece_of(table, int64_t{token} * table.columns + i).store(out + i);
+  }
+}
+
+template <Format kFormat>
+STRAIT_DEVICE void copy_row(BrickLayout<kFormat> layout, const WeightView& table, int token,
+                            Act* out) {
+  for (int chunk = threadIdx.x / kWarp; chunk * layout.kColumns < table.columns;
+       chunk += kThreads / kWarp) {
+    if (quad() != token % Bricks::kRows) return;
+    const BrickShare<kFormat> share(layout.brick(table, token, chunk));
+#pragma unroll
+    for (int pair = 0; pair < 16; ++pair) {
+      const int column = chunk * layout.kColumns + 8 * pair + 2 * quad_lane();
+      if (column < table.columns) *reinterpret_cast<uint32_t*>(out + column) = share.weights(pair);
+    }
+  }
+}
+
+__global__ void embed_kernel(const __grid_constant__ Arguments a) {
+  await_previous();
+  const StepTables::Row row = a.rows[blockIdx.x];
+  if (threadIdx.x == 0 && row.page >= 0)
+    a.history[row.page][row.position % kPageTokens] = row.token;
+  with_layout(a.table,
+              [&](auto layout) { copy_row(layout, a.table, row.token, a.out[blockIdx.x]); });
+}
+
+}  // namespace
+
+void embed(const Call& call) {
+  const auto& op = call.op<op::Embed>();
+  call.start(
+      embed_kernel, call.shape.rows(), kThreads, 0,
+      {call.step.rows, call.weight(op.table), call.value<int32_t>(op.history), call.value(op.out)});
+}
+
+}  // namespace strait::cuda

@@ -1,0 +1,112 @@
+// Turns CodedRows into bricks while a model loads.
+#include "backend/cuda/device/brick.cuh"
+#include "backend/cuda/kernels/kernels.h"
+
+namespace strait::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct PackArguments {
+  Layout layout;
+  int columns;
+  int rows;
+  std::byte* coded;
+  std::byte* bricks;
+};
+
+// Past the end of the row or the matrix a scale is 0.
+STRAIT_DEVICE void write_record(const PackArguments& a, const CodedRow& row, bool exists, int first,
+                                uint8_t* record) {
+  const Bricks bricks(a.layout);
+  const auto write_wide = [&](int field_at, int index, float value) {
+    if (bricks.layout.block_dtype == DType::kF32) {
+      reinterpret_cast<float*>(record + field_at)[index] = value;
+    } else if (bricks.layout.block_dtype == DType::kF16) {
+      reinterpret_cast<__half*>(record + field_at)[index] = value;
+    } else {
+      reinterpret_cast<__nv_bfloat16*>(record + field_at)[index] = value;
+    }
+  };
+  for (int i = 0; i < bricks.blocks(); ++i) {
+    const int column = first + i * bricks.layout.block;
+    const bool inside = exists && column < a.columns;
+    const int block = a.layout.row_scale ? 0 : column / a.layout.block;
+    write_wide(0, i, !inside ? 0 : a.layout.row_scale ? *row.row_scale : row.block_scales[block]);
+    if (a.layout.offsets == Offsets::kNone) continue;
+    const float offset = inside ? row.block_offsets[block] : 0;
+    if (a.layout.offsets == Offsets::kZeroPoint) {
+      record[bricks.block_offsets_at() + i] = static_cast<uint8_t>(offset);
+    } else {
+      write_wide(bricks.block_offsets_at(), i, offset);
+    }
+  }
+  for (int i = 0; i < bricks.groups(); ++i) {
+    const int group = first / a.layout.group + i;
+    const bool inside = exists && group < row.groups;
+    const int bias = a.layout.group_scales == GroupScales::kInt8 ? 128 : 0;
+    record[bricks.group_scales_at() + i] = (inside ? row.group_scales[group] : 0) + bias;
+    if (a.layout.has_group_offset_bytes()) {
+      record[bricks.group_offsets_at() + i] = inside ? row.group_offsets[group] : 0;
+    }
+  }
+}
+
+// One warp a brick.
+__global__ void pack_kernel(const __grid_constant__ PackArguments a) {
+  const Bricks bricks(a.layout);
+  const int chunks = ceil_div(a.columns, Bricks::kColumns);
+  const int brick = blockIdx.x * kWarps + threadIdx.x / kWarp;
+  if (brick >= ceil_div(a.rows, Bricks::kRows) * chunks) return;
+  const int index = brick / chunks * Bricks::kRows + quad();
+  const int first = brick % chunks * Bricks::kColumns;
+  const bool exists = index < a.rows;
+  const CodedRow row(a.layout, a.columns, a.coded + index * CodedRow::bytes(a.layout, a.columns));
+  std::byte* target = a.bricks + int64_t{brick} * bricks.bytes();
+
+  const auto write_plane = [&](int skipped_bits, int bits) {
+    auto* plane = reinterpret_cast<uint32_t*>(target + skipped_bits * Bricks::kColumns);
+    for (int word = 0; word < bits; ++word) {
+      uint32_t fields = 0;
+      for (int field = 0; field < 32 / bits; ++field) {
+        const int column = first + column_of_field(a.layout.codes, bits, lane_id(), word, field);
+        const uint32_t code = exists && column < a.columns ? row.codes[column] : 0;
+        fields |= (code >> skipped_bits & ((1 << bits) - 1)) << field * bits;
+      }
+      plane[word_in_plane(lane_id(), word, bits)] = fields;
+    }
+  };
+  const int low_bits = low_plane_bits(a.layout.bits);
+  write_plane(0, low_bits);
+  write_plane(low_bits, a.layout.bits - low_bits);
+  if (quad_lane() == 0) {
+    write_record(
+        a, row, exists, first,
+        reinterpret_cast<uint8_t*>(target) + bricks.code_bytes() + quad() * bricks.record_bytes());
+  }
+}
+
+// One block a row.
+__global__ void dummy_rows_kernel(DummyCodes codes, int64_t first_row, std::byte* coded) {
+  const CodedRow row(codes.layout, codes.columns,
+                     coded + blockIdx.x * CodedRow::bytes(codes.layout, codes.columns));
+  codes.fill(first_row + blockIdx.x, row, threadIdx.x, blockDim.x);
+}
+
+}  // namespace
+
+void pack_bricks(cudaStream_t stream, const Weight& weight, std::byte* coded, int rows,
+                 std::byte* bricks) {
+  const int count = ceil_div(rows, Bricks::kRows) * ceil_div(weight.columns, Bricks::kColumns);
+  pack_kernel<<<ceil_div(count, kWarps), kWarps * kWarp, 0, stream>>>(
+      {layout_of(weight.format), weight.columns, rows, coded, bricks});
+  check(cudaGetLastError());
+}
+
+void make_dummy_rows(cudaStream_t stream, const DummyCodes& codes, int64_t first_row, int rows,
+                     std::byte* coded) {
+  dummy_rows_kernel<<<rows, kWarps * kWarp, 0, stream>>>(codes, first_row, coded);
+  check(cudaGetLastError());
+}
+
+}  // namespace strait::cuda
