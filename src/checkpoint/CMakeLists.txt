@@ -3,4 +3,6 @@ add_library(strait_checkpoint STATIC
   safetensors_header.cc)
 target_link_libraries(strait_checkpoint PUBLIC strait_base PRIVATE nlohmann_json::nlohmann_json)
 
+add_subdirectory(quantised)
+add_subdirectory(gguf)
 add_subdirectory(hub)

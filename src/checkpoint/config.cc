@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "checkpoint/family.h"
 #include "checkpoint/json_object.h"
+#include "checkpoint/quantised/read_recipe.h"
 #include "checkpoint/quote.h"
 
 namespace strait {
@@ -40,11 +41,6 @@ const Family& find_family(const JsonObject& top) {
 }
 
 void refuse_unsupported(const JsonObject& json) {
-  if (const auto quantization = json.object("quantization_config")) {
-    const std::string method = quantization->text("quant_method").value_or("unnamed");
-    refuse(json, "a quantization_config (" + quote(method) + ")",
-           "use the model's BF16, F16 or F32 release");
-  }
   const std::string activation = json.text("hidden_act").value_or("silu");
   if (activation != "silu" && activation != "swish") {
     refuse(json, "the hidden_act " + quote(activation), "use a model with silu");
@@ -249,6 +245,8 @@ ModelConfig read_config(const std::filesystem::path& path) {
   ModelConfig config;
   config.architecture = family.name;
   config.dtype = read_dtype(top, text);
+  config.recipe =
+      read_recipe(top.object("quantization_config") ? top : text, config_file(path), config.dtype);
   config.vocabulary = positive(text, "vocab_size", family.vocabulary);
   config.hidden_size = positive(text, "hidden_size", family.hidden_size);
   // The head belongs to the outermost model, so the outer key wins.

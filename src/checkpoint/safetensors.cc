@@ -9,14 +9,13 @@
 #include "base/error.h"
 #include "checkpoint/json_object.h"
 #include "checkpoint/quote.h"
-#include "checkpoint/safetensors_header.h"
 
 namespace strait {
 namespace {
 
 namespace fs = std::filesystem;
 
-class Safetensors final : public TensorSource {
+class Shards final : public Safetensors {
  public:
   // `promised` names tensors that an index says are in this file.
   void add_file(const fs::path& path, const std::vector<std::string>& promised = {}) {
@@ -47,19 +46,22 @@ class Safetensors final : public TensorSource {
     const auto found = entries_.find(name);
     if (found == entries_.end()) return nullptr;
     const auto [file, tensor] = found->second;
-    if (!tensor->foreign_dtype.empty()) {
-      fail("tensor {} in {} has the unsupported dtype {}; use the model's BF16, F16 or F32 release",
-           quote(name), file->name(), quote(tensor->foreign_dtype));
+    if (!tensor->is_float) {
+      fail(
+          "tensor {} in {} has the unsupported dtype {}; use an FP8, NVFP4, INT4, GGUF or BF16 "
+          "release",
+          quote(name), file->name(), quote(tensor->dtype));
     }
     return &tensor->info;
   }
 
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
-    const auto [file, tensor] = entries_.at(name);
-    if (offset < 0 || offset > tensor->end - tensor->begin - std::ssize(target)) {
-      throw std::out_of_range("a read goes beyond tensor " + name);
-    }
-    file->read(tensor->begin + offset, target);
+    entries_.at(name).read(offset, target);
+  }
+
+  std::optional<RawTensor> find_raw(const std::string& name) const override {
+    const auto found = entries_.find(name);
+    return found == entries_.end() ? std::nullopt : std::optional(found->second);
   }
 
  private:
@@ -68,13 +70,9 @@ class Safetensors final : public TensorSource {
     InputFile file;
     std::vector<StoredTensor> tensors;
   };
-  struct Entry {
-    const InputFile* file;
-    const StoredTensor* tensor;
-  };
 
   std::deque<Shard> shards_;  // never moved, for entries_ points into them
-  std::unordered_map<std::string_view, Entry> entries_;
+  std::unordered_map<std::string_view, RawTensor> entries_;
 };
 
 // An index comes from a stranger, and its file names appear in messages.
@@ -128,9 +126,16 @@ fs::path find_weights(const fs::path& folder) {
 
 }  // namespace
 
-std::unique_ptr<TensorSource> open_safetensors(const fs::path& path) {
+void RawTensor::read(int64_t offset, std::span<std::byte> target) const {
+  if (offset < 0 || offset > stored->end - stored->begin - std::ssize(target)) {
+    throw std::out_of_range("a read goes beyond tensor " + stored->name);
+  }
+  file->read(stored->begin + offset, target);
+}
+
+std::unique_ptr<Safetensors> open_safetensors(const fs::path& path) {
   const fs::path file = fs::is_directory(path) ? find_weights(path) : path;
-  auto source = std::make_unique<Safetensors>();
+  auto source = std::make_unique<Shards>();
   if (file.extension() != ".json") {
     source->add_file(file);
     return source;

@@ -20,10 +20,17 @@ constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
   fail("{} is damaged: tensor {} {}; download it again", file.name(), quote(tensor.name), how);
 }
 
+// 0 for a dtype that nothing reads.
+int element_bytes(std::string_view dtype) {
+  if (dtype == "U8" || dtype == "F8_E4M3") return 1;
+  if (dtype == "BF16" || dtype == "F16") return 2;
+  if (dtype == "F32" || dtype == "I32") return 4;
+  return dtype == "I64" ? 8 : 0;
+}
+
 // Empty if a size is negative or the product overflows.
-std::optional<int64_t> bytes_of(const TensorInfo& info) {
-  int64_t bytes = size_of(info.dtype);
-  for (const int64_t size : info.shape) {
+std::optional<int64_t> bytes_of(const std::vector<int64_t>& shape, int64_t bytes) {
+  for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return std::nullopt;
   }
   return bytes;
@@ -45,17 +52,11 @@ StoredTensor read_entry(const InputFile& file, const std::string& name, const Js
     damaged(file, tensor, "has impossible data_offsets");
   }
 
-  if (dtype == "BF16") {
-    tensor.info.dtype = DType::kBF16;
-  } else if (dtype == "F16") {
-    tensor.info.dtype = DType::kF16;
-  } else if (dtype == "F32") {
-    tensor.info.dtype = DType::kF32;
-  } else {
-    tensor.foreign_dtype = *dtype;
-    return tensor;
-  }
-  if (bytes_of(tensor.info) != tensor.end - tensor.begin) {
+  tensor.dtype = *dtype;
+  tensor.is_float = dtype == "BF16" || dtype == "F16" || dtype == "F32";
+  tensor.info.dtype = dtype == "F32" ? DType::kF32 : dtype == "F16" ? DType::kF16 : DType::kBF16;
+  const int element = element_bytes(*dtype);
+  if (element > 0 && bytes_of(tensor.info.shape, element) != tensor.end - tensor.begin) {
     damaged(file, tensor, "has a shape that does not fit its data_offsets");
   }
   return tensor;
@@ -70,8 +71,10 @@ void check_layout(const InputFile& file, std::vector<StoredTensor>& tensors, int
     end = tensor.end;
   }
   if (end != file.size()) {
-    fail("{} is {}: it has {} bytes where its header describes {}; download it again", file.name(),
-         end > file.size() ? "cut off" : "too long", file.size(), end);
+    const auto cut = std::ranges::upper_bound(tensors, file.size(), {}, &StoredTensor::end);
+    fail("{} is {}: it has {} bytes where its header describes {}{}; download it again",
+         file.name(), end > file.size() ? "cut off" : "too long", file.size(), end,
+         cut == tensors.end() ? "" : ", so tensor " + quote(cut->name) + " passes its end");
   }
 }
 

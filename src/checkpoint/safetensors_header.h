@@ -13,8 +13,9 @@ namespace strait {
 struct StoredTensor {
   std::string name;
   TensorInfo info;
-  std::string foreign_dtype;  // the header's word, if it is no DType; then info.dtype means nothing
-  int64_t begin = 0;          // bytes from the start of the file
+  std::string dtype;      // the header's word
+  bool is_float = false;  // BF16, F16 or F32; else info.dtype means nothing
+  int64_t begin = 0;      // bytes from the start of the file
   int64_t end = 0;
 };
 

@@ -1,7 +1,6 @@
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 
 #include "base/error.h"
 #include "cli/bench_report.h"
@@ -54,10 +53,14 @@ void make_room_for_cases(BenchArguments& arguments, const ModelConfig& config) {
   if (has_experts(config)) options.keep = Keep::kRoutes;
 }
 
+// Not getrusage(), whose figure starts from that of the program that launched this one.
 int64_t peak_resident_bytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return int64_t{usage.ru_maxrss} * 1024;
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
 }
 
 }  // namespace
@@ -77,6 +80,7 @@ int run_bench(BenchArguments arguments) {
   Engine engine(std::move(schedule), files.tensors.get());
   Findings findings{
       before.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
+  findings.load_peak_host_bytes = peak_resident_bytes();
 
   const bool several = arguments.input_lengths.size() * arguments.concurrencies.size() > 1;
   for (const int input_length : arguments.input_lengths) {

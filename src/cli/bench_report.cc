@@ -88,6 +88,7 @@ Json to_json(const Findings& findings, const ModelConfig& config, const Schedule
     json["gpu_memory_bytes"] = findings.gpu_bytes;
   }
   json["peak_memory_bytes"] = findings.peak_host_bytes;
+  json["load_peak_memory_bytes"] = findings.load_peak_host_bytes;
   json["load_seconds"] = findings.load_seconds;
   json["ceiling_gb_per_s"] = findings.ceilings.bytes_per_second * 1e-9;
   json["ceiling_tflop_per_s"] = findings.ceilings.flops_per_second * 1e-12;
@@ -155,11 +156,12 @@ std::string describe(const Findings& findings, const ModelConfig& config,
                      const Schedule& schedule) {
   const bool on_cpu = schedule.options.device == Device::kCpu;
   std::string text = fmt::format(
-      "{}, {} of weights, {} on {}{}\nLoaded in {:.2f} s; peak memory {}{}\n"
+      "{}, {} of weights, {} on {}{}\nLoaded in {:.2f} s and {}; peak memory {}{}\n"
       "Measured peaks: {:.1f} GB/s, {:.3f} TFLOP/s\n",
       config.architecture, format_bytes(schedule.memory.weights), name_of(schedule.plan.dtype),
       findings.device_name, on_cpu ? fmt::format(", {} threads", schedule.options.threads) : "",
-      findings.load_seconds, format_bytes(findings.peak_host_bytes),
+      findings.load_seconds, format_bytes(findings.load_peak_host_bytes),
+      format_bytes(findings.peak_host_bytes),
       on_cpu ? "" : fmt::format(", and {} on the GPU", format_bytes(findings.gpu_bytes)),
       findings.ceilings.bytes_per_second * 1e-9, findings.ceilings.flops_per_second * 1e-12);
   for (const Case& one : findings.cases) text += describe(one, config, findings.ceilings);

@@ -18,6 +18,7 @@ struct Case {
 struct Findings {
   std::string device_name;
   double load_seconds = 0;
+  int64_t load_peak_host_bytes = 0;  // before the first step
   int64_t peak_host_bytes = 0;
   int64_t gpu_bytes = 0;  // by how much the GPU's free memory fell
   Ceilings ceilings;

@@ -74,6 +74,8 @@ void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engin
         engine.dtype = name == "float32" ? DType::kF32 : DType::kBF16;
       },
       "Of activations; float32 runs on the CPU");
+  command.add_option("--quantization", model.quantisation,
+                     "fp8 or q8_0 quantises floats as they load; dummy weights take any format");
   add_choice(
       command, "--kv-cache-dtype", {"auto", "fp8"},
       [&](const std::string& name) {

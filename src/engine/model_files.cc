@@ -5,7 +5,8 @@
 
 #include "base/error.h"
 #include "checkpoint/hub/hub.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/quantised/checkpoint.h"
+#include "checkpoint/quantised/on_load.h"
 
 namespace strait {
 namespace {
@@ -50,30 +51,43 @@ fs::path fetch(const ModelName& model, HubFiles files) {
   }
 }
 
+// Applies --quantization: to the tensors, or if there are none to what the config implies.
+ModelFiles quantised(ModelFiles files, const ModelName& model) {
+  if (model.quantisation.empty()) return files;
+  if (files.tensors) {
+    files.tensors = quantise_on_load(std::move(files.tensors), model.quantisation);
+  } else {
+    files.config.recipe = named_recipe(model.quantisation);
+  }
+  return files;
+}
+
 }  // namespace
 
 ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
   if (model.dummy_weights) return open_model_description(model);
+  if (!model.quantisation.empty()) check_computable(model.quantisation);
   std::optional<fs::path> path = local_path(model.name);
   if (!path) {
-    prepare_schedule(read_config(fetch(model, HubFiles::kConfig)), nullptr, options);
+    prepare_schedule(open_model_description(model).config, nullptr, options);
     path = fetch(model, HubFiles::kText);
   }
-  ModelConfig config = read_config(*path);
+  const ModelConfig config = read_config(*path);
   if (!fs::is_directory(*path)) {
     fail("{} is a config without weights; name the model's folder, or add --load-format dummy",
          model.name);
   }
-  return {*path, std::move(config), open_safetensors(*path)};
+  return quantised({*path, config, open_checkpoint(*path, config)}, model);
 }
 
 ModelFiles open_model_description(const ModelName& model) {
   const std::optional<fs::path> local = local_path(model.name);
   const fs::path path = local ? *local : fetch(model, HubFiles::kConfig);
   ModelFiles files{path, read_config(path)};
-  if (local && !model.dummy_weights && has_safetensors(path))
-    files.tensors = open_safetensors(path);
-  return files;
+  if (local && !model.dummy_weights && has_safetensors(path)) {
+    files.tensors = open_checkpoint(path, files.config);
+  }
+  return quantised(std::move(files), model);
 }
 
 }  // namespace strait

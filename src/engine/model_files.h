@@ -14,6 +14,7 @@ struct ModelName {
   std::string name;  // on the hub, or a folder, or a config file
   std::string revision = "main";
   bool dummy_weights = false;
+  std::string quantisation;  // as --quantization names it; empty for none
 };
 
 // A model's files on this machine.

@@ -8,6 +8,7 @@
 
 #include "base/coded_row.h"
 #include "base/error.h"
+#include "checkpoint/quantised/recipe.h"
 #include "checkpoint/quote.h"
 
 namespace strait {
@@ -18,7 +19,7 @@ constexpr std::string_view kRemedy = "use the config.json that was published wit
 }  // namespace
 
 TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* source)
-    : source_(source), assumed_dtype_(config.dtype) {
+    : source_(source), config_(config) {
   // With a vision tower; without one; saved without the class that holds the head.
   for (const std::string prefix : {"model.language_model.", "model.", "language_model.", ""}) {
     if (source && source->find(prefix + "layers.0.input_layernorm.weight")) {
@@ -37,7 +38,10 @@ std::string TensorCatalog::stored_name(const std::string& name) const {
 }
 
 TensorInfo TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& shape) {
-  if (!source_) return {assumed_dtype_, shape};
+  if (!source_) {
+    const TensorInfo plain{config_.dtype, shape};
+    return config_.recipe ? config_.recipe->apply(name, plain) : plain;
+  }
   std::string stored = stored_name(name);
   const TensorInfo* info = source_->find(stored);
   if (!info) {
@@ -100,12 +104,22 @@ bool TensorCatalog::differ(const std::string& first, const std::string& second) 
   return block_a != block_b;
 }
 
+// AutoGPTQ gives one to every module that it quantises.
+bool TensorCatalog::is_zero_bias(const std::string& stored) const {
+  if (!config_.recipe || !stored.ends_with(".bias")) return false;
+  const TensorInfo& info = *source_->find(stored);
+  if (info.shape.size() != 1) return false;
+  std::vector<std::byte> bytes(info.shape[0] * size_of(info.dtype));
+  source_->read(stored, 0, bytes);
+  return std::ranges::count(bytes, std::byte{0}) == std::ssize(bytes);
+}
+
 bool TensorCatalog::is_spare(const std::string& stored) const {
   std::string_view name = stored;
   if (name.starts_with("model.")) name.remove_prefix(6);
   // The head is unclaimed only where it repeats the embedding.
   return name.starts_with("visual.") || name.starts_with("mtp.") ||
-         name.ends_with("rotary_emb.inv_freq") || stored == kHead;
+         name.ends_with("rotary_emb.inv_freq") || stored == kHead || is_zero_bias(stored);
 }
 
 void TensorCatalog::check_all_claimed() const {

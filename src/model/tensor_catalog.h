@@ -18,7 +18,7 @@ class TensorCatalog {
   static constexpr const char* kEmbedding = "embed_tokens.weight";
   static constexpr const char* kHead = "lm_head.weight";
 
-  // With no source, every tensor that is asked for exists and has the config's dtype.
+  // With no source, every tensor that is asked for exists and is stored as the config says.
   TensorCatalog(const ModelConfig& config, const TensorSource* source);
 
   bool stores(const std::string& name) const;
@@ -37,10 +37,11 @@ class TensorCatalog {
   void check_all_claimed() const;
 
  private:
+  bool is_zero_bias(const std::string& stored) const;
   bool is_spare(const std::string& stored) const;
 
   const TensorSource* source_;
-  DType assumed_dtype_;
+  const ModelConfig& config_;
   std::string prefix_ = "model.";
   std::unordered_set<std::string> claimed_;
 };

@@ -66,7 +66,7 @@ TEST_F(Config, RefusalsNameTheCause) {
       {"qwen3_5", R"("full_attention_interval": 0)", "full_attention_interval"},
       {"qwen3_5", R"("linear_num_key_heads": 5)", "not a multiple of its linear_num_key_heads"},
       {"qwen3_5", R"("partial_rotary_factor": 1e30)", "partial_rotary_factor"},
-      {"qwen3_5", R"("quantization_config": {"quant_method": "fp8"})", "fp8"},
+      {"qwen3_5", R"("quantization_config": {"quant_method": "hqq"})", "hqq"},
       {"qwen3_moe", R"("num_experts": 4)", "num_experts_per_tok is 8"},
       {"qwen3_moe", R"("num_experts": -4)", "num_experts is -4"},
       {"qwen3_moe", R"("decoder_sparse_step": 0)", "decoder_sparse_step"},

@@ -67,7 +67,7 @@ DAMAGE = {
     "no_config": (lambda folder: (folder / "config.json").unlink(), "config.json"),
     "cut_config": (edit_bytes("config.json", lambda data: data[:200]), "config.json is cut off"),
     "architecture": (set_config(model_type="gpt2"), 'architecture "gpt2"'),
-    "quantised": (set_config(quantization_config={"quant_method": "awq"}), "awq"),
+    "quantised": (set_config(quantization_config={"quant_method": "hqq"}), "hqq"),
     "absurd_size": (set_config(hidden_size=2**30), "hidden_size"),
     "other_size": (set_config(moe_intermediate_size=40), "where the config implies [8, 80, 64]"),
     "fewer_layers": (set_config(num_hidden_layers=4, layer_types=None), "model.layers.4."),

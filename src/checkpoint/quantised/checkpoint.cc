@@ -1,0 +1,111 @@
+#include "checkpoint/quantised/checkpoint.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/error.h"
+#include "checkpoint/quantised/module.h"
+
+namespace strait {
+namespace {
+
+using Opener = QuantisedMatrix (*)(StoredModule&);
+
+// Null unless the tensor holds the codes of a module.
+Opener opener_for(std::string_view name, std::string_view dtype) {
+  if (name.ends_with(".qweight")) return open_int4_columns;
+  if (name.ends_with(".weight_packed")) return dtype == "U8" ? open_nvfp4 : open_int4_rows;
+  if (!name.ends_with(".weight")) return nullptr;
+  return dtype == "F8_E4M3" ? open_fp8 : dtype == "U8" ? open_nvfp4 : nullptr;
+}
+
+// Reads whole rows of a matrix as f32.
+void read_widened(const QuantisedMatrix& matrix, int64_t offset, std::span<std::byte> target) {
+  std::vector<float> values(matrix.info.shape[1]);
+  const int64_t width = std::ssize(values) * size_of(DType::kF32);
+  if (offset % width != 0 || std::ssize(target) % width != 0) {
+    throw std::out_of_range("a read is not whole rows of its quantised tensor");
+  }
+  std::vector<std::byte> row(
+      CodedRow::bytes(layout_of(matrix.info.format), static_cast<int>(values.size())));
+  for (int64_t done = 0; done < std::ssize(target); done += width) {
+    matrix.read((offset + done) / width * std::ssize(row), row);
+    dequantise(matrix.info.format, row.data(), values);
+    from_floats(DType::kF32, values, &target[done]);
+  }
+}
+
+class Checkpoint final : public TensorSource {
+ public:
+  Checkpoint(std::unique_ptr<Safetensors> files, const Recipe& recipe) : files_(std::move(files)) {
+    for (const std::string& name : files_->names()) {
+      const RawTensor tensor = *files_->find_raw(name);
+      if (const Opener open = opener_for(name, tensor.dtype())) add(tensor, open, recipe);
+    }
+  }
+
+  std::vector<std::string> names() const override {
+    std::vector<std::string> names;
+    for (std::string& name : files_->names()) {
+      if (!parts_.contains(name)) names.push_back(std::move(name));
+    }
+    for (const auto& [name, module] : modules_) names.push_back(name);
+    return names;
+  }
+
+  const TensorInfo* find(const std::string& name) const override {
+    const auto found = modules_.find(name);
+    if (found == modules_.end()) return parts_.contains(name) ? nullptr : files_->find(name);
+    const Module& module = found->second;
+    if (!module.error.empty()) throw Error(module.error);
+    return module.matrix.exact ? &module.matrix.info : &module.widened;
+  }
+
+  void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
+    const auto found = modules_.find(name);
+    if (found == modules_.end()) return files_->read(name, offset, target);
+    const Module& module = found->second;
+    if (!module.error.empty()) throw Error(module.error);
+    if (!module.matrix.exact) return read_widened(module.matrix, offset, target);
+    module.matrix.read(offset, target);
+  }
+
+ private:
+  struct Module {
+    QuantisedMatrix matrix;
+    TensorInfo widened;  // in its place, where no format would keep its values
+    std::string error;
+  };
+
+  void add(const RawTensor& codes, Opener open, const Recipe& recipe) {
+    const std::string& stored_name = codes.stored->name;
+    const std::string name = stored_name.substr(0, stored_name.rfind('.'));
+    StoredModule stored(*files_, recipe, name);
+    Module& module = modules_[name + ".weight"];
+    try {
+      if (stored.has("weight") + stored.has("weight_packed") + stored.has("qweight") > 1) {
+        reject(codes, "is one of two that hold the same module's weights");
+      }
+      module.matrix = open(stored);
+      if (!module.matrix.exact) module.widened = {DType::kF32, module.matrix.info.shape};
+    } catch (const Error& error) {
+      module.error = error.what();
+    }
+    for (const StoredTensor* part : stored.taken()) parts_.insert(part->name);
+  }
+
+  std::unique_ptr<Safetensors> files_;
+  std::unordered_map<std::string, Module> modules_;
+  std::unordered_set<std::string_view> parts_;  // the stored tensors that modules_ stand for
+};
+
+}  // namespace
+
+std::unique_ptr<TensorSource> open_checkpoint(const std::filesystem::path& path,
+                                              const ModelConfig& config) {
+  const Recipe none;
+  return std::make_unique<Checkpoint>(open_safetensors(path),
+                                      config.recipe ? *config.recipe : none);
+}
+
+}  // namespace strait

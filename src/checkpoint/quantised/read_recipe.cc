@@ -1,0 +1,241 @@
+#include "checkpoint/quantised/read_recipe.h"
+
+#include <cctype>
+
+#include "base/error.h"
+#include "checkpoint/quantised/recipe.h"
+#include "checkpoint/quote.h"
+
+namespace strait {
+namespace {
+
+constexpr int kFp8Block = layout_of(Format::kFp8Block).block;
+constexpr int kNvfp4Group = layout_of(Format::kNvfp4).group;
+constexpr int kLeastInt4Group = layout_of(Format::kInt4G32).block;
+
+[[noreturn]] void refuse(const JsonObject& json, const std::string& what) {
+  fail(
+      "{} asks for {}, which Strait does not support; use an FP8, NVFP4, INT4, GGUF or BF16 "
+      "release",
+      json.file(), what);
+}
+
+// In lower case, since writers differ.
+std::string word(const JsonObject& json, std::string_view key, std::string fallback = "") {
+  std::string text = json.text(key).value_or(std::move(fallback));
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return text;
+}
+
+std::vector<std::string> list(const JsonObject& json, std::string_view key) {
+  return json.texts(key).value_or(std::vector<std::string>());
+}
+
+JsonObject member(const JsonObject& json, std::string_view key) {
+  const std::optional<JsonObject> found = json.object(key);
+  if (!found) json.reject(key, "an object");
+  return *found;
+}
+
+Rule fp8_blocks(const JsonObject& json, const std::vector<int64_t>& size, bool fp8_input) {
+  if (size.size() != 2 || size[0] < 1 || size[1] < 1 || (size[0] | size[1]) > INT32_MAX / 2 ||
+      size[1] % kFp8Block != 0) {
+    refuse(json, fmt::format("FP8 blocks whose width is not a multiple of {}", kFp8Block));
+  }
+  return {Format::kFp8Block, fp8_input, static_cast<int>(size[1]), static_cast<int>(size[0])};
+}
+
+// A `group` below 1 is a whole row.
+Rule int4_groups(const JsonObject& json, int bits, int group, DType scales) {
+  if (bits != 4) refuse(json, fmt::format("{}-bit integer weights", bits));
+  if (group < 0) group = 0;
+  if (group % kLeastInt4Group != 0) {
+    refuse(json, fmt::format("the group_size {}, not a multiple of {}", group, kLeastInt4Group));
+  }
+  return {.format = int4_format(group, scales), .group = group};
+}
+
+// For the producers that quantise every linear layer but the head and those on a list.
+void add_linears(const JsonObject& json, const Rule& rule, Recipe& recipe) {
+  recipe.add(is_linear, rule);
+  if (!json.flag("lm_head").value_or(false)) recipe.ignore(part_pattern("lm_head"));
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    for (const std::string& part : list(json, key)) recipe.ignore(part_pattern(part));
+  }
+}
+
+void read_fp8(const JsonObject& json, Recipe& recipe) {
+  if (const std::string type = word(json, "fmt", "e4m3"); type != "e4m3") {
+    refuse(json, "the FP8 type " + quote(type));
+  }
+  const auto block = json.integers("weight_block_size");
+  add_linears(json, block ? fp8_blocks(json, *block, true) : Rule{Format::kFp8, true}, recipe);
+}
+
+void read_gptq(const JsonObject& json, Recipe& recipe) {
+  const std::string format = word(json, "checkpoint_format", word(json, "format", "gptq"));
+  if (format != "gptq" && format != "gptq_v2") refuse(json, "the GPTQ format " + quote(format));
+  recipe.zero_point_shift = format == "gptq" ? 1 : 0;
+
+  const auto rule_of = [&](const JsonObject& own) {
+    Rule rule = int4_groups(
+        json, own.integer("bits").value_or(json.integer("bits").value_or(4)),
+        own.integer("group_size").value_or(json.integer("group_size").value_or(128)), DType::kF16);
+    rule.column_order = own.flag("desc_act").value_or(json.flag("desc_act").value_or(false));
+    return rule;
+  };
+  if (const auto dynamic = json.object("dynamic")) {
+    for (const std::string& key : dynamic->keys()) {
+      if (key.starts_with("-:")) {
+        recipe.ignore(regex_pattern(key.substr(2)));
+      } else {
+        recipe.add(regex_pattern(key.substr(key.starts_with("+:") ? 2 : 0)),
+                   rule_of(member(*dynamic, key)));
+      }
+    }
+  }
+  add_linears(json, rule_of(json), recipe);
+}
+
+void read_awq(const JsonObject& json, Recipe& recipe) {
+  const std::string version = word(json, "version", word(json, "format", "gemm"));
+  if (version != "gemm") refuse(json, "the AWQ version " + quote(version));
+  add_linears(json,
+              int4_groups(json, json.integer("bits").value_or(4),
+                          json.integer("group_size").value_or(128), DType::kF16),
+              recipe);
+}
+
+Rule modelopt_rule(const JsonObject& json, const std::string& modules) {
+  const std::string algorithm = word(json, "quant_algo");
+  if (algorithm == "fp8" || algorithm == "fp8_per_channel_per_token") return {Format::kFp8, true};
+  if (algorithm == "fp8_pb_wo" || algorithm == "fp8_block_scales") {
+    return {Format::kFp8Block, algorithm != "fp8_pb_wo", kFp8Block, kFp8Block};
+  }
+  if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4") {
+    refuse(json, fmt::format("the quant_algo {} for {}",
+                             quote(json.text("quant_algo").value_or("")), modules));
+  }
+  if (const int group = json.integer("group_size").value_or(kNvfp4Group); group != kNvfp4Group) {
+    refuse(json, fmt::format("NVFP4 in groups of {} for {}", group, modules));
+  }
+  return {Format::kNvfp4};
+}
+
+void read_modelopt(const JsonObject& outer, Recipe& recipe) {
+  const JsonObject json = outer.object("quantization").value_or(outer);
+  if (const auto layers = json.object("quantized_layers")) {
+    for (const std::string& module : layers->keys()) {
+      recipe.add(module, modelopt_rule(member(*layers, module), quote(module)));
+    }
+  } else if (const std::string all = word(json, "quant_algo");
+             !all.empty() && all != "mixed_precision") {
+    recipe.add(is_linear, modelopt_rule(json, "its weights"));
+  }
+  for (const char* key : {"ignore", "exclude_modules"}) {
+    for (const std::string& glob : list(json, key)) {
+      recipe.ignore(glob_pattern(glob));
+      recipe.ignore(glob_pattern(glob + ".*"));
+    }
+  }
+}
+
+Rule compressed_tensors_rule(const JsonObject& scheme, const std::string& name, DType dtype) {
+  const JsonObject weights = member(scheme, "weights");
+  const std::string type = word(weights, "type", "int");
+  const int bits = weights.integer("num_bits").value_or(8);
+  const int group = weights.integer("group_size").value_or(0);
+  if (type == "int") {
+    Rule rule = int4_groups(weights, bits, group, dtype);
+    rule.zero_points = !weights.flag("symmetric").value_or(true);
+    return rule;
+  }
+  if (type == "float" && bits == 4 && group == kNvfp4Group) return {Format::kNvfp4};
+  if (type != "float" || bits != 8) {
+    refuse(scheme, fmt::format("{}-bit {} weights with the group_size {} in {}", bits, quote(type),
+                               group, quote(name)));
+  }
+  const bool fp8_input = scheme.object("input_activations").has_value();
+  if (word(weights, "strategy") == "block") {
+    return fp8_blocks(weights, weights.integers("block_structure").value_or(std::vector<int64_t>()),
+                      fp8_input);
+  }
+  return group > 0 ? fp8_blocks(weights, {1, group}, fp8_input) : Rule{Format::kFp8, fp8_input};
+}
+
+void read_compressed_tensors(const JsonObject& json, DType dtype, Recipe& recipe) {
+  const std::string format = word(json, "format", "dense");
+  if (format != "dense" && format != "mixed-precision" && format != "float-quantized" &&
+      format != "naive-quantized" && format != "pack-quantized" &&
+      format != "nvfp4-pack-quantized") {
+    refuse(json, "the compressed-tensors format " + quote(format));
+  }
+  // Some transforms rotate activations at run time and leave no tensor to show it.
+  if (const auto transforms = json.object("transform_config");
+      transforms && !transforms->keys().empty()) {
+    refuse(json, "a transform_config");
+  }
+  for (const std::string& entry : list(json, "ignore")) {
+    recipe.ignore(entry.starts_with("re:") ? regex_pattern(entry.substr(3)) : glob_pattern(entry));
+  }
+  const auto groups = json.object("config_groups");
+  if (!groups) return;
+  std::vector<Rule> of_linears;  // a class is the weakest kind of target
+  for (const std::string& name : groups->keys()) {
+    const JsonObject scheme = member(*groups, name);
+    if (!scheme.object("weights")) continue;
+    const Rule rule = compressed_tensors_rule(scheme, name, dtype);
+    for (const std::string& target : list(scheme, "targets")) {
+      if (target == "Linear") {
+        of_linears.push_back(rule);
+      } else if (target.starts_with("re:")) {
+        recipe.add(regex_pattern(target.substr(3)), rule);
+      } else {
+        recipe.add(target == "Embedding" ? "embed_tokens" : target, rule);
+      }
+    }
+  }
+  for (const Rule& rule : of_linears) recipe.add(is_linear, rule);
+}
+
+}  // namespace
+
+std::shared_ptr<const Recipe> read_recipe(const JsonObject& config,
+                                          const std::filesystem::path& config_file, DType dtype) {
+  const auto beside = [&](const char* name) -> std::optional<JsonObject> {
+    const std::filesystem::path path = config_file.parent_path() / name;
+    if (config_file.filename() != "config.json" || !exists(path)) return std::nullopt;
+    return JsonObject::read(path);
+  };
+  std::optional<JsonObject> json = config.object("quantization_config");
+  std::string method =
+      json ? word(*json, "quant_method", json->contains("quant_algo") ? "modelopt" : "") : "";
+  if (!json || method.starts_with("modelopt")) {
+    // ModelOpt's own file is the fuller of the two.
+    if (const auto own = beside("hf_quant_config.json")) json = own;
+    method = "modelopt";
+  }
+  if (!json) {
+    json = beside("quantize_config.json");
+    if (!json) return nullptr;
+    method = word(*json, "quant_method", "gptq");
+  }
+
+  auto recipe = std::make_shared<Recipe>();
+  if (method == "modelopt") {
+    read_modelopt(*json, *recipe);
+  } else if (method == "fp8") {
+    read_fp8(*json, *recipe);
+  } else if (method == "compressed-tensors") {
+    read_compressed_tensors(*json, dtype, *recipe);
+  } else if (method == "gptq") {
+    read_gptq(*json, *recipe);
+  } else if (method == "awq") {
+    read_awq(*json, *recipe);
+  } else {
+    refuse(*json, "a quantization_config with the quant_method " + quote(method));
+  }
+  return recipe;
+}
+
+}  // namespace strait
