@@ -27,6 +27,9 @@ class KernelChooser {
     if (const auto* down = fuser_.peek<op::ExpertsDown>()) {
       return take_experts("experts_down", *down);
     }
+    if (const auto* store = fuser_.peek<op::StoreKv>()) {
+      return fuser_.take(holds_fp8(store->cache) ? "store_kv_fp8" : "store_kv", 1);
+    }
     if (const auto* attend = fuser_.peek<op::Attend>()) return take_attend(*attend);
     if (const auto* sample = fuser_.peek<op::Sample>()) return take_sample(*sample);
     if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
@@ -37,7 +40,7 @@ class KernelChooser {
       return fuser_.take("add_norm", 2);
     }
     if (take<op::Embed>("embed") || take<op::Norm>("norm") || take<op::Add>("add") ||
-        take<op::SwiGlu>("swiglu") || take<op::Rotate>("rotate") || take<op::StoreKv>("store_kv") ||
+        take<op::SwiGlu>("swiglu") || take<op::Rotate>("rotate") ||
         take<op::SigmoidGate>("sigmoid_gate") || take<op::GatedNorm>("gated_norm") ||
         take<op::Route>("route") || take<op::Combine>("combine") ||
         take<op::SelectOutputs>("select_outputs")) {
@@ -53,12 +56,17 @@ class KernelChooser {
     return true;
   }
 
+  bool holds_fp8(ValueId cache) const { return fuser_.plan().values[cache].dtype == DType::kFP8; }
+
   void take_project(const op::Project& project) {
     const auto* swiglu = fuser_.peek<op::SwiGlu>(1);
     const bool gated = swiglu != nullptr && project.segments.size() == 1 &&
                        project.outs == std::vector{swiglu->gate, swiglu->up};
     fuser_.take(gated ? "project_swiglu" : "project", gated ? 2 : 1);
     add_product_tiles(project.outs.front());
+    std::vector<WeightId> matrices(project.segments.size());
+    std::ranges::transform(project.segments, matrices.begin(), &op::Segment::matrix);
+    add_quantised_scratch(project.outs.front(), project.x, matrices);
   }
 
   template <class Experts>
@@ -70,6 +78,27 @@ class KernelChooser {
     add_indices(experts.out, "order", choices);
     add_indices(experts.out, "ends", groups);
     add_indices(experts.out, "blocks", std::min(groups, choices) + choices / kBlockRows + 1);
+    add_quantised_scratch(experts.out, experts.x, {experts.matrix});
+  }
+
+  // A tile if any of the matrices is quantised, and the input as int8 if any takes it so.
+  void add_quantised_scratch(ValueId result, ValueId x, const std::vector<WeightId>& matrices) {
+    const Plan& plan = fuser_.plan();
+    const auto any_matrix = [&](auto test) {
+      return std::ranges::any_of(matrices,
+                                 [&](WeightId id) { return test(plan.weights[id].format); });
+    };
+    if (!any_matrix([](Format format) { return format != Format::kFloat; })) return;
+    add_tile(result, "unpacked", kWeightTileFloats);
+    if (plan.dtype == DType::kF32 || !any_matrix(has_integer_codes)) return;
+
+    // A row of x has an input for each expert, if they differ.
+    const int columns = plan.weights[matrices.front()].columns;
+    const int64_t steps = plan.values[x].width / columns * ceil_div(columns, kStepTerms);
+    const Extent extent = plan.values[x].extent;
+    add(result, "input_codes", DType::kI8, WideReason::kNone, steps * kStepTerms, extent);
+    add(result, "input_scales", DType::kF32, WideReason::kQuantisationScales,
+        steps * kInputScaleFloats, extent);
   }
 
   void take_attend(const op::Attend& attend) {
@@ -78,7 +107,7 @@ class KernelChooser {
         std::min<int64_t>(kBlockRows, int64_t{rows} * attend.heads / attend.kv_heads);
     const int stride = attention_sum_stride(attend.head_size);
     const int depths = ceil_div(attend.head_size, kBlockDepth);
-    fuser_.take("attend", 1);
+    fuser_.take(holds_fp8(attend.cache) ? "attend_fp8" : "attend", 1);
     add_tile(attend.out, "operands", (depths + 1) * queries * kOperandStride);
     add_tile(attend.out, "sums", queries * (kPageTokens + stride));
     add_floats(attend.out, "parts", WideReason::kSplitSums,
@@ -122,10 +151,11 @@ class KernelChooser {
     add(result, name, DType::kI32, WideReason::kNone, size);
   }
 
-  void add(ValueId result, std::string_view name, DType dtype, WideReason reason, int64_t size) {
+  void add(ValueId result, std::string_view name, DType dtype, WideReason reason, int64_t size,
+           Extent extent = Extent::kOnce) {
     fuser_.add_scratch({.name = fuser_.plan().values[result].name + "." + std::string(name),
                         .dtype = dtype,
-                        .extent = Extent::kOnce,
+                        .extent = extent,
                         .width = size,
                         .reason = reason});
   }
@@ -141,6 +171,10 @@ std::vector<Program> choose_cpu_kernels(Plan& plan, const ScheduleOptions& optio
 }
 
 int64_t cpu_weight_bytes(const Weight& weight) {
+  if (weight.quantised()) {
+    return int64_t{weight.groups} * round_up(weight.rows, kPanelWidth) *
+           packed_row_bytes(weight.format, round_up(weight.columns, kStepTerms));
+  }
   if (!weight.is_matrix) return weight.bytes();
   return int64_t{weight.groups} * round_up(weight.rows, kPanelWidth) * round_up(weight.columns, 2) *
          size_of(weight.dtype);

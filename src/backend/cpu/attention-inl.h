@@ -21,35 +21,48 @@ class HeadPage {
   T* value_panel(int element) const { return values_ + kPageTokens * element; }
   int value_width(int element) const { return std::min(kPanelWidth, size_ - element); }
 
-  void write(int token, const T* key, const T* value) const {
+  template <class From>
+  void write(int token, const From* key, const From* value, op::KvScales scales) const {
     T* keys = key_panel(token - token % kPanelWidth) + token % kPanelWidth * kTogether;
     for (int i = 0; i < key_depth(); i += kTogether) {
-      std::memcpy(keys + i * kPanelWidth, key + i, kTogether * sizeof(T));
+      T together[kTogether];
+      for (int j = 0; j < kTogether; ++j) together[j] = stored(key[i + j], scales.key);
+      std::memcpy(keys + i * kPanelWidth, together, sizeof(together));
     }
-    if (key_depth() < size_) unpaired_keys()[token] = key[size_ - 1];
+    if (key_depth() < size_) unpaired_keys()[token] = stored(key[size_ - 1], scales.key);
     // Tiles take tokens in pairs, and zero times a stale partner might be NaN.
     const bool opens_pair = kTogether == 2 && token % 2 == 0;
     for (int first = 0; first < size_; first += kPanelWidth) {
       const int width = value_width(first);
       T* values = value_panel(first) + interleaved_index(kDType<T>, 0, token, width);
       if (opens_pair) std::memset(static_cast<void*>(values), 0, 2 * width * sizeof(T));
-      for (int i = 0; i < width; ++i) values[i * kTogether] = value[first + i];
+      for (int i = 0; i < width; ++i)
+        values[i * kTogether] = stored(value[first + i], scales.value);
     }
   }
 
  private:
+  template <class From>
+  static T stored(From element, float scale) {
+    if constexpr (std::is_same_v<T, Fp8>) {
+      return Fp8{float_to_fp8(to_float(element) / scale)};
+    } else {
+      return element;
+    }
+  }
+
   T* values_;
   int size_;
 };
 
 // The launch after it attends, and knows the heads.
-template <class T>
+template <class T, class Cached>
 void store_kv(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::StoreKv>();
   const int size = std::next(&launch)->find<op::Attend>()->head_size;
   const Table<T> k = context.table<T>(op.k);
   const Table<T> v = context.table<T>(op.v);
-  const Table<T> cache = context.table<T>(op.cache);
+  const Table<Cached> cache = context.table<Cached>(op.cache);
   context.for_rows(op.k, [&](int first_row) {
     // The two tokens of a pair go together, and in order.
     const Sequence& sequence = context.sequence_of_row(first_row);
@@ -58,8 +71,8 @@ void store_kv(const Context& context, const Launch& launch) {
     const int end = std::min((start | 1) + 1, sequence.position + sequence.rows);
     for (int position = start, row = first_row; position < end; ++position, ++row) {
       for (int head = 0; head * size < k.width; ++head) {
-        HeadPage<T>(cache, context.page(sequence, position), head, size)
-            .write(position % kPageTokens, k[row] + head * size, v[row] + head * size);
+        HeadPage<Cached>(cache, context.page(sequence, position), head, size)
+            .write(position % kPageTokens, k[row] + head * size, v[row] + head * size, op.scales);
       }
     }
   });
@@ -69,7 +82,7 @@ void store_kv(const Context& context, const Launch& launch) {
 // task takes a block of them through the pages. When decoding would leave threads idle, the pages
 // are cut into parts, which are merged afterwards. f32 never does that, as the sums' order would
 // then depend on the batch.
-template <class T>
+template <class T, class Cached>
 class Attention {
  public:
   Attention(const Context& context, const Launch& launch)
@@ -79,7 +92,7 @@ class Attention {
         group_(op_.heads / op_.kv_heads),
         stride_(attention_sum_stride(size_)),
         q_(context.table<T>(op_.q)),
-        cache_(context.table<T>(op_.cache)),
+        cache_(context.table<Cached>(op_.cache)),
         out_(context.table<T>(op_.out)),
         operands_(context.per_thread<float>(launch.scratch[0])),
         sums_(context.per_thread<float>(launch.scratch[1])),
@@ -100,7 +113,8 @@ class Attention {
   }
 
  private:
-  using Layout = LayoutFor<T, T>;
+  static constexpr bool kFp8 = std::is_same_v<Cached, Fp8>;
+  using Layout = std::conditional_t<kFp8, Fp8PairLayout, LayoutFor<T, T>>;
   using Operand = Layout::Operand;
   static constexpr int kLeastPartPages = 2;
 
@@ -139,12 +153,23 @@ class Attention {
   }
 
   // A panel of the cache has its two strips side by side within each term.
-  static Tile tile_of(const T* panel, int width, const T* upcoming) {
+  static Tile tile_of(const Cached* panel, int width, const Cached* upcoming) {
     return {.weights = panel,
-            .strip_bytes = kStripWidth * Layout::kTerms * sizeof(T),
-            .term_bytes = width * static_cast<int>(sizeof(T)),
+            .strip_bytes = kStripWidth * Layout::kTerms * sizeof(Cached),
+            .term_bytes = width * static_cast<int>(sizeof(Cached)),
             .columns = kPanelWidth,
-            .upcoming = (upcoming - panel) * static_cast<int64_t>(sizeof(T))};
+            .upcoming = (upcoming - panel) * static_cast<int64_t>(sizeof(Cached))};
+  }
+
+  // What turns the tiles' sums into those of the numbers that were cached.
+  static float restoring(float scale) { return kFp8 ? scale * kFp8Shortfall : 1; }
+
+  static float as_in_tiles(Cached element) {
+    if constexpr (kFp8) {
+      return fp8_to_float(static_cast<uint8_t>(element)) / kFp8Shortfall;
+    } else {
+      return to_float(element);
+    }
   }
 
   void divide_work() {
@@ -197,19 +222,19 @@ class Attention {
       top_of(sums + i * stride_) = std::numeric_limits<float>::lowest();
     }
     const auto page_at = [&](int index) {
-      return HeadPage<T>(cache_, context_.page(queries.sequence, index * kPageTokens), queries.head,
-                         size_);
+      return HeadPage<Cached>(cache_, context_.page(queries.sequence, index * kPageTokens),
+                              queries.head, size_);
     };
     const int length = position_of(queries, queries.count - 1) + 1;
     for (int index = first_page; index < end_page; ++index) {
-      const HeadPage<T> page = page_at(index);
+      const HeadPage<Cached> page = page_at(index);
       const int tokens = std::min(kPageTokens, length - index * kPageTokens);
       score(queries, page, tokens, staged, scores);
       for (int i = 0; i < queries.count; ++i) {
         const int visible = position_of(queries, i) + 1 - index * kPageTokens;
         weigh(scores + i * kPageTokens, visible, sums + i * stride_, weights + i * kOperandStride);
       }
-      const T* next_keys = page_at(std::min(index + 1, end_page - 1)).key_panel(0);
+      const Cached* next_keys = page_at(std::min(index + 1, end_page - 1)).key_panel(0);
       for (int element = 0; element < size_; element += kPanelWidth) {
         Tile tile = tile_of(page.value_panel(element), page.value_width(element),
                             next_keys + element * kPageTokens);
@@ -223,8 +248,8 @@ class Attention {
     }
   }
 
-  void score(const Queries& queries, const HeadPage<T>& page, int tokens, const Operand* staged,
-             float* scores) const {
+  void score(const Queries& queries, const HeadPage<Cached>& page, int tokens,
+             const Operand* staged, float* scores) const {
     const int depth = page.key_depth();
     for (int token = 0; token < tokens; token += kPanelWidth) {
       for (int term = 0; term == 0 || term < depth; term += kBlockDepth) {
@@ -241,14 +266,14 @@ class Attention {
     for (int i = 0; depth < size_ && i < queries.count; ++i) {
       const float last = to_float(head_of(q_, queries, i)[depth]);
       for (int token = 0; token < tokens; ++token) {
-        scores[i * kPageTokens + token] += last * to_float(page.unpaired_keys()[token]);
+        scores[i * kPageTokens + token] += last * as_in_tiles(page.unpaired_keys()[token]);
       }
     }
   }
 
   // Turns one query's scores on a page into softmax weights, and rescales its sums to match.
   void weigh(const float* scores, int visible, float* sums, Operand* weights) const {
-    const float factor = 1 / std::sqrt(static_cast<float>(size_));
+    const float factor = restoring(op_.scales.key) / std::sqrt(static_cast<float>(size_));
     const float page_top = maximum(scores, std::min(visible, kPageTokens)) * factor;
     if (page_top > top_of(sums)) raise_top(sums, page_top);
     const Vector top = splat(top_of(sums));
@@ -270,7 +295,7 @@ class Attention {
   }
 
   void finish(float* sums, T* out) const {
-    scale(sums, size_, 1 / total_of(sums));
+    scale(sums, size_, restoring(op_.scales.value) / total_of(sums));
     convert(sums, size_, out);
   }
 
@@ -300,7 +325,7 @@ class Attention {
   int group_;
   int stride_;
   Table<T> q_;
-  Table<T> cache_;
+  Table<Cached> cache_;
   Table<T> out_;
   Table<float> operands_;
   Table<float> sums_;
@@ -309,9 +334,9 @@ class Attention {
   int32_t* first_parts_;
 };
 
-template <class T>
+template <class T, class Cached>
 void attend(const Context& context, const Launch& launch) {
-  Attention<T>(context, launch).run();
+  Attention<T, Cached>(context, launch).run();
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

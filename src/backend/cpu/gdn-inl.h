@@ -131,6 +131,10 @@ class GdnTask {
 
  private:
   int group() const { return shape_.value_heads / shape_.key_heads; }
+  int value_head(int member) const {
+    return shape_.interleaved ? member * shape_.key_heads + key_head_
+                              : key_head_ * group() + member;
+  }
   int q_channel() const { return key_head_ * shape_.key_size; }
   int k_channel() const { return shape_.keys() + q_channel(); }
   int v_channel(int head) const { return 2 * shape_.keys() + head * shape_.value_size; }
@@ -169,7 +173,8 @@ class GdnTask {
       scale(k, key_size, 1 / std::sqrt(sum_of_squares(k, key_size) + kEpsilon));
     }
     const Table<T> out = context_.table<T>(rule_.out);
-    for (int head = key_head_ * group(); head < (key_head_ + 1) * group(); ++head) {
+    for (int member = 0; member < group(); ++member) {
+      const int head = value_head(member);
       prepare_channels(first, count, v_channel(head), taps, rows.v);
       prepare_gates(first, head, rows);
       advance_head(rows, head, first == 0);
@@ -284,7 +289,9 @@ class GdnTask {
       };
       copy(q_channel(), shape_.key_size);
       copy(k_channel(), shape_.key_size);
-      copy(v_channel(key_head_ * group()), group() * shape_.value_size);
+      for (int member = 0; member < group(); ++member) {
+        copy(v_channel(value_head(member)), shape_.value_size);
+      }
     }
   }
 

@@ -10,6 +10,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "backend/cpu/integer_kernels.h"
 #include "base/error.h"
 
 // clang-format off
@@ -23,6 +24,7 @@
 HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/vectors-inl.h"
 #include "backend/cpu/tiles-inl.h"
+#include "backend/cpu/quantised-inl.h"
 #include "backend/cpu/matmul-inl.h"
 #include "backend/cpu/rowwise-inl.h"
 #include "backend/cpu/attention-inl.h"
@@ -38,7 +40,8 @@ Kernel kernel_named(std::string_view name) {
   static constexpr std::pair<std::string_view, Kernel> kKernels[] = {
       {"add", add<T>},
       {"add_norm", add_norm<T>},
-      {"attend", attend<T>},
+      {"attend", attend<T, T>},
+      {"attend_fp8", attend<T, Fp8>},
       {"combine", combine<T>},
       {"embed", embed<T>},
       {"experts_down", multiply_experts<T, op::ExpertsDown>},
@@ -53,7 +56,8 @@ Kernel kernel_named(std::string_view name) {
       {"sample", sample},
       {"select_outputs", select_outputs<T>},
       {"sigmoid_gate", sigmoid_gate<T>},
-      {"store_kv", store_kv<T>},
+      {"store_kv", store_kv<T, T>},
+      {"store_kv_fp8", store_kv<T, Fp8>},
       {"swiglu", swiglu<T>},
   };
   for (const auto& [known, kernel] : kKernels) {

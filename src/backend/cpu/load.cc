@@ -3,7 +3,7 @@
 #include <cstring>
 #include <exception>
 
-#include "backend/cpu/panels.h"
+#include "backend/cpu/coded_strip.h"
 
 namespace strait::cpu {
 namespace {
@@ -25,17 +25,21 @@ void transpose(int unit, const std::byte* source, int64_t rows, int64_t columns,
 
 void load_strip(const Weight& weight, const TensorSource* source, const PackedMatrix& matrix,
                 int group, int strip, std::vector<std::byte>& buffer) {
-  const int64_t stride = int64_t{matrix.depth} * size_of(weight.dtype);
+  const int64_t stride = weight.quantised() ? weight.loaded_row_bytes()
+                                            : int64_t{matrix.depth} * size_of(weight.dtype);
   const int64_t first = int64_t{group} * weight.rows + strip * kStripWidth;
   const int rows = std::min(kStripWidth, weight.rows - strip * kStripWidth);
   buffer.resize(kStripWidth * stride);
-  if (rows == kStripWidth && stride == weight.row_bytes()) {
+  if (rows == kStripWidth && stride == weight.loaded_row_bytes()) {
     read_rows(weight, source, first, rows, buffer.data());
   } else {
     std::ranges::fill(buffer, std::byte{0});
     for (int row = 0; row < rows; ++row) {
       read_rows(weight, source, first + row, 1, &buffer[row * stride]);
     }
+  }
+  if (weight.quantised()) {
+    return pack_strip(weight.format, weight.columns, buffer.data(), matrix.strip(group, strip));
   }
   const int together = terms_together(weight.dtype);
   transpose(together * size_of(weight.dtype), buffer.data(), kStripWidth, matrix.depth / together,
@@ -72,7 +76,7 @@ void load_weights(const Schedule& schedule, const TensorSource* source, Pool& po
   for (size_t id = 0; id < weights.size(); ++id) {
     const Weight& weight = weights[id];
     std::byte* target = block + schedule.weight_offsets[id];
-    if (weight.is_matrix) {
+    if (weight.is_matrix || weight.quantised()) {
       load_matrix(weight, source, pool, PackedMatrix(weight, target));
       continue;
     }

@@ -35,6 +35,9 @@ struct Product {
   Table<T> gate;
   Table<T> up;
 
+  QuantisedScratch quantised;
+
+  bool takes_int8() const { return quantised.input && has_integer_codes(matrix.format); }
   int columns() const { return gated ? matrix.rows / 2 : matrix.rows; }
   int entry(int index) const { return order != nullptr ? order[index] : index; }
 
@@ -59,14 +62,15 @@ template <class T>
 class ProductTask {
  public:
   ProductTask(const Product<T>& product, int block, int first_column, int columns, float* operands,
-              float* sums)
+              float* sums, float* unpacked)
       : product_(product),
         multiplier_(Multiplier<T>::of(product.matrix.dtype)),
         block_(product.block(block)),
         first_column_(first_column),
         columns_(columns),
         operands_(operands),
-        sums_(sums) {}
+        sums_(sums),
+        unpacked_(unpacked) {}
 
   // The terms that are staged at once: all of them if the rows are few, so that panels stream.
   static int staged_depth(int rows) { return kOperandRows / rows * kBlockDepth; }
@@ -74,12 +78,12 @@ class ProductTask {
   // `staged` says that this thread's last task had the same rows.
   void run(bool staged) {
     const int depth = product_.matrix.depth;
-    const int slab = staged_depth(block_.rows);
+    const int slab = product_.takes_int8() ? depth : staged_depth(block_.rows);
     const int up_row = product_.columns() + first_column_;
     const int up_sums = round_up(columns_, kPanelWidth);
     for (int first = 0; first < depth; first += slab) {
       const int end = std::min(depth, first + slab);
-      if (!staged || depth > slab) stage(first, end);
+      if (!product_.takes_int8() && (!staged || depth > slab)) stage(first, end);
       multiply(first_column_, first, end, sums_);
       if (product_.gated) multiply(up_row, first, end, sums_ + up_sums);
     }
@@ -118,6 +122,7 @@ class ProductTask {
     const PackedMatrix& matrix = product_.matrix;
     const int first_strip = matrix_row / kPanelWidth * 2;
     const int columns = round_up(matrix_row % kPanelWidth + columns_, kPanelWidth);
+    if (product_.takes_int8()) return multiply_int8(first_strip, columns / kStripWidth, sums);
     // A single row waits on memory alone, and four streams are faster than two.
     const int widest = block_.rows == 1 ? 2 * kPanelWidth : kPanelWidth;
     for (int column = 0; column < columns; column += widest) {
@@ -128,20 +133,42 @@ class ProductTask {
         const int next = term + kBlockDepth < end ? term + kBlockDepth : 2 * matrix.depth + first;
         const int upcoming =
             block_.rows > kTileRows ? (next - term) * matrix.term_bytes : kStreamLead;
-        multiplier_.multiply({.weights = weights + term * matrix.term_bytes,
-                              .strip_bytes = matrix.strip_bytes(),
-                              .term_bytes = matrix.term_bytes,
-                              .columns = std::min(widest, columns - column),
-                              .depth = std::min(kBlockDepth, end - term),
-                              .operands = operands,
-                              .sums = sums + column,
-                              .sum_stride = kSumStride,
-                              .resume = term > 0,
-                              .upcoming = upcoming},
-                             block_.rows);
+        Tile tile{.weights = weights + term * matrix.term_bytes,
+                  .strip_bytes = matrix.strip_bytes(),
+                  .term_bytes = matrix.term_bytes,
+                  .columns = std::min(widest, columns - column),
+                  .depth = std::min(kBlockDepth, end - term),
+                  .operands = operands,
+                  .sums = sums + column,
+                  .sum_stride = kSumStride,
+                  .resume = term > 0,
+                  .upcoming = upcoming};
+        if (matrix.format == Format::kFloat) {
+          multiplier_.multiply(tile, block_.rows);
+        } else {
+          tile.weights = weights;
+          multiply_quantised(matrix.format, term, tile, block_.rows, unpacked_);
+        }
         operands += block_.rows * kOperandStride * multiplier_.operand_bytes;
       }
     }
+  }
+
+  void multiply_int8(int first_strip, int strips, float* sums) const {
+    const PackedMatrix& matrix = product_.matrix;
+    Int8Row rows[kBlockRows];
+    for (int row = 0; row < block_.rows; ++row) {
+      rows[row] =
+          product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
+    }
+    integer_kernels(matrix.format)
+        .multiply({.weights = matrix.strip(block_.group, first_strip),
+                   .strip_bytes = matrix.strip_bytes(),
+                   .strips = strips,
+                   .steps = ceil_div(matrix.depth, kStepTerms),
+                   .rows = {rows, rows + block_.rows},
+                   .sums = sums,
+                   .tile = unpacked_});
   }
 
   void add_bias(int matrix_row, float* sums) const {
@@ -173,6 +200,7 @@ class ProductTask {
   int columns_;
   float* operands_;
   float* sums_;
+  float* unpacked_;
 };
 
 template <class T>
@@ -184,6 +212,7 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
 
   // Small tasks even out the threads' ends, but cost more if each must stage its rows anew.
   const bool staged_once =
+      product.takes_int8() ||
       ProductTask<T>::staged_depth(ceil_div(product.entries, blocks)) >= product.matrix.depth;
   const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 4);
   const int panels = ceil_div(product.columns(), kPanelWidth);
@@ -205,7 +234,7 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
     const int column = (experts ? task % ranges : task / blocks) * task_columns;
     const auto mark = static_cast<float>(block);
     ProductTask<T>(product, block, column, std::min(task_columns, product.columns() - column),
-                   operands[thread], sums[thread])
+                   operands[thread], sums[thread], product.quantised.tiles[thread])
         .run(std::exchange(staged_block(thread), mark) == mark);
   });
 }
@@ -225,11 +254,14 @@ Table<T> shared_buffer(const Context& context, const op::Project& project, int c
 template <class T>
 void project(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::Project>();
+  const QuantisedScratch quantised =
+      prepare_quantised(context, launch, 2, context.table<T>(op.x), context.rows(op.x));
   for (const op::Segment& segment : op.segments) {
     Product<T> product{.matrix = context.matrix(segment.matrix),
                        .bias = context.small_weight(segment.bias),
                        .x = context.table<T>(op.x),
-                       .entries = context.rows(op.x)};
+                       .entries = context.rows(op.x),
+                       .quantised = quantised};
     if (const auto* swiglu = launch.find<op::SwiGlu>()) {
       product.gated = true;
       product.out = context.table<T>(swiglu->out);
@@ -277,17 +309,20 @@ void multiply_experts(const Context& context, const Launch& launch) {
   int32_t* order = context.table<int32_t>(launch.scratch[2]).data;
   const Table<int32_t> ends = context.table<int32_t>(launch.scratch[3]);
   int32_t* starts = context.table<int32_t>(launch.scratch[4]).data;
-  multiply<T>(context, launch,
-              {.matrix = context.matrix(op.matrix),
-               .x = kUp ? context.table<T>(op.x) : by_entry(op.x),
-               .entries = entries,
-               .entries_per_row = kUp ? chosen : 1,
-               .order = order,
-               .block_starts = group_by_expert({experts.data, experts.data + entries}, order,
-                                               {ends.data, ends.data + ends.width}, starts),
-               .experts = experts.data,
-               .gated = kUp,
-               .out = by_entry(op.out)});
+  const Table<T> x = kUp ? context.table<T>(op.x) : by_entry(op.x);
+  multiply<T>(
+      context, launch,
+      {.matrix = context.matrix(op.matrix),
+       .x = x,
+       .entries = entries,
+       .entries_per_row = kUp ? chosen : 1,
+       .order = order,
+       .block_starts = group_by_expert({experts.data, experts.data + entries}, order,
+                                       {ends.data, ends.data + ends.width}, starts),
+       .experts = experts.data,
+       .gated = kUp,
+       .out = by_entry(op.out),
+       .quantised = prepare_quantised(context, launch, 5, x, kUp ? context.rows(op.x) : entries)});
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

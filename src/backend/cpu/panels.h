@@ -11,8 +11,11 @@ namespace strait::cpu {
 // a product. A panel is two strips; reading them side by side gives a core two streams from memory.
 inline constexpr int kStripWidth = kPanelWidth / 2;
 
-// BF16 keeps two terms of a row together, as dot-product instructions take them.
-constexpr int terms_together(DType dtype) { return dtype == DType::kBF16 ? 2 : 1; }
+// BF16 keeps two terms of a row together, as dot-product instructions take them. So does FP8, whose
+// pair fills a 16-bit lane.
+constexpr int terms_together(DType dtype) {
+  return dtype == DType::kBF16 || dtype == DType::kFP8 ? 2 : 1;
+}
 
 // Where element (row, term) lies among `width` rows that are stored term by term.
 constexpr int64_t interleaved_index(DType dtype, int row, int term, int width) {
@@ -21,27 +24,35 @@ constexpr int64_t interleaved_index(DType dtype, int row, int term, int width) {
 }
 
 // A weight as strips, each group's after the last one's. Zeros pad the terms to pairs, and a
-// group's rows to whole panels.
+// group's rows to whole panels. A quantised matrix has strips as coded_strip.h describes them, and
+// its `dtype` is that of the numbers that a float tile would get from them.
 struct PackedMatrix {
   PackedMatrix(const Weight& weight, std::byte* data)
       : data(data),
-        dtype(weight.dtype),
+        dtype(weight.quantised() ? DType::kF32 : weight.dtype),
+        format(weight.format),
         rows(weight.rows),
         depth(round_up(weight.columns, 2)),
         strips(round_up(weight.rows, kPanelWidth) / kStripWidth),
-        term_bytes(kStripWidth * size_of(weight.dtype)) {}
+        term_bytes(kStripWidth * (weight.quantised() ? 1 : size_of(dtype))),
+        strip_bytes_(weight.quantised() ? cpu_weight_bytes(weight) / weight.groups / strips
+                                        : int64_t{depth} * term_bytes) {}
 
-  int64_t strip_bytes() const { return int64_t{depth} * term_bytes; }
+  int64_t strip_bytes() const { return strip_bytes_; }
   std::byte* strip(int64_t group, int index) const {
     return data + (group * strips + index) * strip_bytes();
   }
 
   std::byte* data;
   DType dtype;
+  Format format;
   int rows;
   int depth;
   int strips;  // of one group
   int term_bytes;
+
+ private:
+  int64_t strip_bytes_;
 };
 
 }  // namespace strait::cpu

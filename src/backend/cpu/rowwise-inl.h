@@ -206,9 +206,10 @@ void embed(const Context& context, const Launch& launch) {
   const PackedMatrix packed = context.matrix(op.table);
   const Table<int32_t> history = context.table<int32_t>(op.history);
   const Table<T> out = context.table<T>(op.out);
-  const auto copy_row = table.dtype == DType::kBF16  ? look_up<BF16, T>
-                        : table.dtype == DType::kF16 ? look_up<F16, T>
-                                                     : look_up<float, T>;
+  const auto copy_row = table.quantised()             ? look_up_quantised<T>
+                        : table.dtype == DType::kBF16 ? look_up<BF16, T>
+                        : table.dtype == DType::kF16  ? look_up<F16, T>
+                                                      : look_up<float, T>;
   context.for_rows(op.out, [&](int row) {
     const Sequence& sequence = context.sequence_of_row(row);
     const int position = position_of_row(sequence, row);

@@ -7,6 +7,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using BF16 = hwy::bfloat16_t;
 using F16 = hwy::float16_t;
+enum class Fp8 : uint8_t {};
 using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 inline constexpr Floats kFloats;
@@ -17,6 +18,7 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 template <class T>
 inline constexpr DType kDType = std::is_same_v<T, BF16>  ? DType::kBF16
                                 : std::is_same_v<T, F16> ? DType::kF16
+                                : std::is_same_v<T, Fp8> ? DType::kFP8
                                                          : DType::kF32;
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
@@ -45,6 +47,16 @@ HWY_INLINE void store(Vector values, T* target) {
     constexpr hn::Rebind<T, Floats> kNarrow;
     hn::StoreU(hn::DemoteTo(kNarrow, values), kNarrow, target);
   }
+}
+
+// An FP8 number becomes an F16, subnormals included, when its sign is put in bit 15 and the rest in
+// bits 13 to 7. That F16 is smaller by kFp8Shortfall. The words' other bits are ignored.
+using Fp8Words = hn::Rebind<int16_t, Floats>;
+inline constexpr float kFp8Shortfall = 256;
+
+HWY_INLINE Vector widen_fp8(hn::Vec<Fp8Words> words) {
+  const auto kept = hn::And(words, hn::Set(Fp8Words(), static_cast<int16_t>(0xBF80)));
+  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<F16, Floats>(), kept));
 }
 
 template <class T>

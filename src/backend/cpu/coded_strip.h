@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cpu/panels.h"
+#include "base/format.h"
+
+namespace strait::cpu {
+
+// A quad is four terms of each of a strip's rows, a byte each: the operand of a dot product.
+inline constexpr int kQuadBytes = 4 * kStripWidth;
+inline constexpr int kStepQuads = kStepTerms / 4;
+
+// Where things lie in a strip of a quantised matrix. It has the bytes of kStripWidth packed rows,
+// in the order in which a kernel needs them, and each field has an element for each row:
+//
+//   strip:  row scales, block...
+//   block:  block scales, block offsets, step...
+//   step:   group scales of each group, group offsets, codes
+//
+// Integer codes fill `bits` lines of kQuadBytes. Byte i of each line, low line first, forms a
+// stream of bits that has the code for byte i of each quad in turn. FP8 codes lie in pairs, as BF16
+// does.
+struct CodedStrip {
+  Layout layout;
+
+  constexpr int groups_of_step() const { return layout.group > 0 ? kStepTerms / layout.group : 0; }
+
+  // From the start of a block.
+  constexpr int block_offsets() const {
+    return layout.block > 0 ? kStripWidth * size_of(layout.block_dtype) : 0;
+  }
+  constexpr int block_header() const {
+    if (layout.offsets == Offsets::kZeroPoint) return block_offsets() + kStripWidth;
+    return block_offsets() * (layout.offsets == Offsets::kNone ? 1 : 2);
+  }
+
+  // From the start of a step.
+  constexpr int group_offsets() const { return groups_of_step() * kStripWidth; }
+  constexpr int codes() const {
+    return group_offsets() * (layout.has_group_offset_bytes() ? 2 : 1);
+  }
+  constexpr int step_bytes() const { return codes() + layout.bits * kQuadBytes; }
+
+  // From the start of the strip: a step, and the block that it is in.
+  constexpr int64_t step_at(uint32_t step) const {
+    const int64_t blocks = layout.block > 0 ? step / (layout.block / kStepTerms) + 1 : 0;
+    return (layout.row_scale ? kStripWidth * sizeof(float) : 0) + blocks * block_header() +
+           int64_t{step} * step_bytes();
+  }
+  constexpr int64_t block_at(uint32_t step) const {
+    if (layout.block == 0) return 0;
+    return step_at(step - step % (layout.block / kStepTerms)) - block_header();
+  }
+};
+
+// Packs kStripWidth consecutive CodedRows.
+void pack_strip(Format format, int columns, std::byte* rows, std::byte* strip);
+
+}  // namespace strait::cpu

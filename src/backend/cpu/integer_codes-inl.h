@@ -1,0 +1,206 @@
+// Reading a packed step, for any Layout with integer codes, and the one form that all unpack to.
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+// weight = scale * byte + offset, for a vector of rows.
+struct Scaling {
+  Vector scale;
+  Vector offset;
+};
+
+template <class Byte>
+HWY_INLINE Ints widen(const std::byte* source) {
+  constexpr hn::Rebind<Byte, Floats> kNarrow;
+  return hn::PromoteTo(kInts, hn::LoadU(kNarrow, reinterpret_cast<const Byte*>(source)));
+}
+
+HWY_INLINE Vector as_floats(Ints values) { return hn::ConvertTo(kFloats, values); }
+
+template <Format kFormat>
+class PackedStep {
+ public:
+  static constexpr Layout kLayout = layout_of(kFormat);
+  static constexpr CodedStrip kPlaces{kLayout};
+  static constexpr bool kE2M1 = kLayout.codes == Codes::kE2M1;
+  static constexpr bool kWholeByte = kLayout.bits == 8 || kLayout.codes == Codes::kIq4;
+  // E2M1 is doubled, which gives integers from -12 to 12.
+  static constexpr DotKind kKind =
+      dot_kind(kLayout.group == 16 ? 16 : kStepTerms, kWholeByte ? 255
+                                                      : kE2M1    ? 16 + 12
+                                                                 : (1 << kLayout.bits) - 1);
+  // The byte that stands for zero.
+  static constexpr int kZero = kKind.is_signed ? 0 : kWholeByte ? 128 : kE2M1 ? 16 : kLayout.zero;
+
+  HWY_INLINE PackedStep(const std::byte* strip, int step)
+      : strip_(strip),
+        block_(strip + kPlaces.block_at(step)),
+        step_(strip + kPlaces.step_at(step)) {}
+
+  HWY_INLINE Bytes quad(int index, int vector) const {
+    const int line = index * kLayout.bits / 8;
+    const int shift = index * kLayout.bits % 8;
+    const int fitting = std::min(kLayout.bits, 8 - shift);
+    auto bits = hn::ShiftRightSame(words(line, vector), shift);
+    if (fitting < 8) bits = hn::And(bits, low_bits(fitting));
+    if (fitting < kLayout.bits) {
+      const auto rest = hn::And(words(line + 1, vector), low_bits(kLayout.bits - fitting));
+      bits = hn::Or(bits, hn::ShiftLeftSame(rest, fitting));
+    }
+    const Bytes codes = hn::BitCast(kBytes, bits);
+    if constexpr (kLayout.codes != Codes::kInteger) {
+      return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTable.data()), codes);
+    }
+    return kKind.is_signed ? hn::Xor(codes, hn::Set(kBytes, 128)) : codes;
+  }
+
+  HWY_INLINE Scaling scaling(int group, int vector) const {
+    const Scaling block = of_block(vector);
+    Scaling result = block;
+    if constexpr (kLayout.group > 0) {
+      const Scaling factors = of_group(group, vector);
+      result = {hn::Mul(block.scale, factors.scale), hn::Mul(block.offset, factors.offset)};
+    }
+    if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero));
+    return result;
+  }
+
+  // Asks for the bytes of the step that is `lead` bytes further on.
+  HWY_INLINE void prefetch(int lead) const {
+    constexpr int kMostBytes = kPlaces.step_bytes() + kPlaces.block_header();
+    HWY_UNROLL(9)
+    for (int i = 0; i < kMostBytes; i += kLineBytes) {
+      hwy::Prefetch(step_ + lead + i);
+    }
+  }
+
+ private:
+  static_assert(kZero == 0 || kLayout.offsets == Offsets::kNone);
+  static_assert(!kKind.is_signed || kLayout.offsets == Offsets::kNone);
+  static constexpr hn::Repartition<uint16_t, Floats> kWords{};
+
+  alignas(16) static constexpr std::array<uint8_t, 16> kTable = [] {
+    constexpr std::array<int, 8> kDoubled = {0, 1, 2, 3, 4, 6, 8, 12};
+    std::array<uint8_t, 16> table{};
+    for (int code = 0; code < 16; ++code) {
+      const int value = kE2M1 ? kDoubled[code % 8] * (code < 8 ? 1 : -1) : kIq4Values[code];
+      table[code] = static_cast<uint8_t>(value + kZero);
+    }
+    return table;
+  }();
+
+  // x86 cannot shift bytes. The masks remove what a byte gets from its neighbour.
+  HWY_INLINE auto words(int line, int vector) const {
+    const std::byte* source = step_ + kPlaces.codes() + line * kQuadBytes + 4 * vector * kLanes;
+    return hn::LoadU(kWords, reinterpret_cast<const uint16_t*>(source));
+  }
+  static HWY_INLINE auto low_bits(int count) {
+    return hn::Set(kWords, 0x0101 * ((1 << count) - 1));
+  }
+
+  static HWY_INLINE Vector block_field(const std::byte* field, int vector) {
+    constexpr DType kType = kLayout.block_dtype;
+    using Stored = std::conditional_t<kType == DType::kF32, float,
+                                      std::conditional_t<kType == DType::kF16, F16, BF16>>;
+    return load(reinterpret_cast<const Stored*>(field) + vector * kLanes);
+  }
+
+  HWY_INLINE Scaling of_block(int vector) const {
+    static_assert(kLayout.row_scale == (kLayout.block == 0));
+    constexpr float kFactor =
+        (kE2M1 ? 0.5F : 1.0F) * (kLayout.group_scales == GroupScales::kE4M3 ? kFp8Shortfall : 1.0F);
+    Vector scale = kLayout.row_scale
+                       ? load(reinterpret_cast<const float*>(strip_) + vector * kLanes)
+                       : block_field(block_, vector);
+    if constexpr (kFactor != 1) scale = hn::Mul(scale, splat(kFactor));
+    const std::byte* offsets = block_ + kPlaces.block_offsets();
+    if constexpr (kLayout.offsets == Offsets::kZeroPoint) {
+      return {scale,
+              hn::NegMulAdd(scale, as_floats(widen<uint8_t>(offsets + vector * kLanes)), zeros())};
+    }
+    return {scale, kLayout.offsets == Offsets::kNone ? zeros() : block_field(offsets, vector)};
+  }
+
+  // What multiplies the block's scale and offset.
+  HWY_INLINE Scaling of_group(int group, int vector) const {
+    const std::byte* bytes = step_ + group * kStripWidth + vector * kLanes;
+    if constexpr (kLayout.group_scales == GroupScales::kE4M3) {
+      constexpr hn::Rebind<int8_t, Floats> kNarrow;
+      const auto codes = hn::LoadU(kNarrow, reinterpret_cast<const int8_t*>(bytes));
+      return {widen_fp8(hn::ShiftLeft<7>(hn::PromoteTo(Fp8Words(), codes))), zeros()};
+    } else if constexpr (kLayout.group_scales == GroupScales::kNibbles) {
+      const Ints both = widen<uint8_t>(bytes);
+      return {as_floats(hn::And(both, hn::Set(kInts, 15))), as_floats(hn::ShiftRight<4>(both))};
+    } else if constexpr (kLayout.has_group_offset_bytes()) {
+      return {as_floats(widen<int8_t>(bytes)),
+              as_floats(widen<uint8_t>(bytes + kPlaces.group_offsets()))};
+    } else {
+      return {as_floats(widen<int8_t>(bytes)), zeros()};
+    }
+  }
+
+  const std::byte* strip_;
+  const std::byte* block_;
+  const std::byte* step_;
+};
+
+// A byte for each weight and an f32 for each scale. No value has changed.
+struct alignas(kLineBytes) UnpackedStep {
+  uint8_t quads[kStepQuads][kQuadBytes];
+  struct {
+    float scales[kStripWidth];
+    float offsets[kStripWidth];
+  } groups[2];
+};
+
+// Fills target[0], target[stride], ...
+using Unpacker = void (*)(const std::byte* strip, int first_step, int steps, UnpackedStep* target,
+                          int stride);
+
+template <Format kFormat>
+HWY_NOINLINE void unpack(const std::byte* strip, int first_step, int steps,
+                         UnpackedStep* HWY_RESTRICT target, int stride) {
+  using Step = PackedStep<kFormat>;
+  for (int index = first_step; index < first_step + steps; ++index, target += stride) {
+    const Step step(strip, index);
+    HWY_UNROLL(1)
+    for (int v = 0; v < kStripVectors; ++v) {
+      HWY_UNROLL(8)
+      for (int i = 0; i < kStepQuads; ++i) {
+        hn::Store(step.quad(i, v), kBytes, target->quads[i] + 4 * v * kLanes);
+      }
+      HWY_UNROLL(2)
+      for (int group = 0; group < Step::kKind.groups; ++group) {
+        const Scaling scaling = step.scaling(group, v);
+        store(scaling.scale, target->groups[group].scales + v * kLanes);
+        store(scaling.offset, target->groups[group].offsets + v * kLanes);
+      }
+    }
+  }
+}
+
+HWY_NOINLINE inline void dequantise_with(Unpacker unpacker, DotKind kind, const std::byte* strip,
+                                         int first_step, int steps, float* target) {
+  const Ints sign = hn::Set(kInts, kind.is_signed ? 128 : 0);
+  for (int index = first_step; index < first_step + steps; ++index) {
+    UnpackedStep step;
+    unpacker(strip, index, 1, &step, 1);
+    for (int i = 0; i < kStepQuads; ++i, target += 4 * kStripWidth) {
+      const auto& group = step.groups[i < kind.quads ? 0 : 1];
+      for (int row = 0; row < kStripWidth; row += kLanes) {
+        Ints quad = hn::BitCast(kInts, hn::Load(kBytes, step.quads[i] + 4 * row));
+        for (int term = 0; term < 4; ++term, quad = hn::ShiftRight<8>(quad)) {
+          const Ints value = hn::Sub(hn::Xor(hn::And(quad, hn::Set(kInts, 255)), sign), sign);
+          store(hn::MulAdd(as_floats(value), load(group.scales + row), load(group.offsets + row)),
+                target + term * kStripWidth + row);
+        }
+      }
+    }
+  }
+}
+
+template <Format kFormat>
+void dequantise_steps(const std::byte* strip, int first_step, int steps, float* target) {
+  dequantise_with(unpack<kFormat>, PackedStep<kFormat>::kKind, strip, first_step, steps, target);
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE

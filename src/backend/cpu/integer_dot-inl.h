@@ -1,0 +1,139 @@
+// Dot products of quads of weights with int8 input, and the rounding of that input.
+
+namespace strait::cpu::HWY_NAMESPACE {
+
+inline constexpr hn::Repartition<uint8_t, Floats> kBytes;
+inline constexpr hn::Repartition<int8_t, Floats> kSignedBytes;
+inline constexpr hn::Repartition<int16_t, Floats> kShorts;
+inline constexpr hn::Repartition<int32_t, Floats> kInts;
+using Bytes = hn::Vec<decltype(kBytes)>;
+using Ints = hn::Vec<decltype(kInts)>;
+inline constexpr int kStripVectors = kStripWidth / kLanes;
+
+// VNNI sums four products of unsigned and signed bytes, and NEON four of signed bytes. Older x86
+// processors sum only pairs, into 16 bits.
+inline constexpr bool kHasVnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+inline constexpr bool kSumsPairs = HWY_ARCH_X86 && !kHasVnni;
+
+// All that the multiplication of unpacked weights depends on. Many formats share a kind.
+struct DotKind {
+  int groups;      // of a step
+  int quads;       // of a group: the terms that share a scale
+  int run;         // how many quads' pairs can be added in 16 bits, if pairs are what is summed
+  bool is_signed;  // the weights are, and they have no offset
+};
+
+// For weights from 0 to `largest`.
+constexpr DotKind dot_kind(int group, int largest) {
+  DotKind kind{kStepTerms / group, group / 4, group / 4, largest > 127 && !kHasVnni};
+  while (kSumsPairs && !kind.is_signed && kind.run * 2 * largest * 127 > 32767) kind.run /= 2;
+  return kind;
+}
+
+// Stops GCC from turning a chain of additions into a tree, which needs more registers than exist.
+HWY_INLINE void settle([[maybe_unused]] Ints& sum) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(sum.raw));
+#endif
+}
+
+// Adds the products of a quad to `sum`, or starts it. It is in pairs of 16 bits where they last.
+template <DotKind kKind>
+HWY_INLINE Ints add_quad(Bytes weights, Ints input, Ints sum, bool first) {
+  const auto x = hn::BitCast(kSignedBytes, input);
+  const auto w = hn::BitCast(kSignedBytes, weights);
+  if constexpr (kHasVnni) {
+    return hn::SumOfMulQuadAccumulate(kInts, weights, x, first ? hn::Zero(kInts) : sum);
+  } else if constexpr (!kSumsPairs) {
+    return hn::SumOfMulQuadAccumulate(kInts, w, x, first ? hn::Zero(kInts) : sum);
+  } else if constexpr (kKind.is_signed) {
+    // The input takes the weights' signs, so that no pair saturates.
+    const auto pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(w)),
+                                                  hn::IfNegativeThenNegOrUndefIfZero(w, x));
+    const Ints products = hn::WidenMulPairwiseAdd(kInts, pairs, hn::Set(kShorts, 1));
+    return first ? products : hn::Add(sum, products);
+  } else {
+    const auto pairs = hn::SatWidenMulPairwiseAdd(kShorts, weights, x);
+    return hn::BitCast(kInts, first ? pairs : hn::Add(hn::BitCast(kShorts, sum), pairs));
+  }
+}
+
+// The dot products over one group of a step. `weights.quad(index, vector)` gives the weights, and
+// `input.quad(index, row)` four codes in every lane.
+template <DotKind kKind, int kRows, int kVectors, class Weights, class Input>
+HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
+                          Ints (&dots)[kRows][kVectors]) {
+  Ints sums[kRows][kVectors] = {};
+  HWY_UNROLL(8)
+  for (int i = 0; i < kKind.quads; ++i) {
+    Bytes quads[kVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v) quads[v] = weights.quad(group * kKind.quads + i, v);
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      const Ints x = input.quad(group * kKind.quads + i, row);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        Ints& sum = sums[row][v];
+        sum = add_quad<kKind>(quads[v], x, sum, i % kKind.run == 0);
+        settle(sum);
+        if ((i + 1) % kKind.run != 0) continue;
+        if constexpr (kSumsPairs && !kKind.is_signed) {
+          sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, sum), hn::Set(kShorts, 1));
+        }
+        dots[row][v] = i < kKind.run ? sum : hn::Add(dots[row][v], sum);
+      }
+    }
+  }
+}
+
+// One step of some rows of input.
+struct InputStep {
+  const Int8Row* rows;
+  int64_t step;
+
+  HWY_INLINE Ints quad(int index, int row) const {
+    int32_t codes = 0;
+    std::memcpy(&codes, rows[row].codes + step * kStepTerms + 4 * index, sizeof(codes));
+    return hn::Set(kInts, codes);
+  }
+  HWY_INLINE Vector scale(int row) const { return splat(rows[row].scales[step].scale); }
+
+  template <DotKind kKind>
+  HWY_INLINE Vector sum(int group, int row) const {
+    const InputScales& scales = rows[row].scales[step];
+    return splat(kKind.groups == 1 ? scales.sum : scales.half_sums[group]);
+  }
+};
+
+// Each step becomes whole multiples of a 127th of its largest magnitude.
+inline void round_input(const void* source, int count, Int8Row target) {
+  constexpr int kVectors = kStepTerms / kLanes;
+  const auto* x = static_cast<const BF16*>(source);
+  for (int first = 0; first < count; first += kStepTerms) {
+    Vector values[kVectors];
+    // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+    Ints tops = hn::BitCast(kInts, splat(1e-30F));
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      values[v] = load(x + first + v * kLanes, count - first - v * kLanes);
+      tops = hn::Max(tops, hn::BitCast(kInts, hn::Abs(values[v])));
+    }
+    const auto top = std::bit_cast<float>(hn::ReduceMax(kInts, tops));
+    const Vector factor = splat(127 / top);
+    Ints halves[2] = {hn::Zero(kInts), hn::Zero(kInts)};
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      constexpr hn::Rebind<int8_t, Floats> kCodes;
+      const Ints codes = hn::NearestInt(hn::Mul(values[v], factor));
+      hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, target.codes + first + v * kLanes);
+      halves[2 * v / kVectors] = hn::Add(halves[2 * v / kVectors], codes);
+    }
+    const float scale = top / 127;
+    const auto low = static_cast<float>(hn::ReduceSum(kInts, halves[0]));
+    const auto high = static_cast<float>(hn::ReduceSum(kInts, halves[1]));
+    target.scales[first / kStepTerms] = {scale, scale * (low + high), {scale * low, scale * high}};
+  }
+}
+
+}  // namespace strait::cpu::HWY_NAMESPACE

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "backend/cpu/coded_strip.h"
+
+// The kernels for matrices whose codes stand for integers: every quantised format but FP8.
+namespace strait::cpu {
+
+// What goes with the int8 codes of one step of input.
+struct InputScales {
+  float scale;
+  float sum;  // of the numbers that the codes stand for, which a weight's offset multiplies
+  float half_sums[2];
+};
+static_assert(sizeof(InputScales) == kInputScaleFloats * sizeof(float));
+
+struct Int8Row {
+  int8_t* codes;
+  InputScales* scales;
+};
+
+// sums[row][column] = the product of a row of input and a row of these strips.
+struct IntegerProduct {
+  const std::byte* weights;
+  int64_t strip_bytes;
+  int strips;  // whole panels
+  int steps;
+  std::span<const Int8Row> rows;
+  float* sums;  // rows are kSumStride apart
+  void* tile;   // kWeightTileFloats of room
+};
+
+struct IntegerKernels {
+  void (*multiply)(const IntegerProduct& product);
+
+  // Writes some steps of a strip as a strip of f32.
+  void (*dequantise)(const std::byte* strip, int first_step, int steps, float* target);
+};
+
+// Rounds `count` BF16 numbers, and pads them with zeros to whole steps.
+void round_to_int8(const void* x, int count, Int8Row target);
+
+// In the instruction set that Highway has chosen.
+const IntegerKernels& integer_kernels(Format format);
+
+}  // namespace strait::cpu
