@@ -1,5 +1,5 @@
-// Usage: hub_fetch config|text REPO [REVISION]
-// Prints the folder that fetch_snapshot returns, for the tests in this folder.
+// Usage: hub_fetch config|text|:TAG REPO [REVISION]
+// Prints the path that fetch_snapshot returns, for the tests in this folder.
 
 #include <string_view>
 
@@ -8,9 +8,13 @@
 
 int main(int argc, char** argv) {
   try {
-    if (argc < 3) strait::fail("usage: hub_fetch config|text REPO [REVISION]");
+    if (argc < 3) strait::fail("usage: hub_fetch config|text|:TAG REPO [REVISION]");
     strait::HubRequest request{.repo = argv[2]};
     if (std::string_view(argv[1]) == "config") request.files = strait::HubFiles::kConfig;
+    if (argv[1][0] == ':') {
+      request.files = strait::HubFiles::kGguf;
+      request.tag = argv[1] + 1;
+    }
     if (argc > 3) request.revision = argv[3];
     fmt::print("{}\n", strait::fetch_snapshot(request).string());
     return 0;

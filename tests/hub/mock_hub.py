@@ -14,7 +14,7 @@ REPO = "acme/tiny"
 
 
 def is_large(name):
-    return name.endswith(".safetensors")
+    return name.endswith((".safetensors", ".gguf"))
 
 
 def hash_of(name, data):

@@ -374,3 +374,69 @@ def test_a_failed_write_keeps_what_was_received(client, hub):
     assert not client.blob.exists()
     assert contents(client.fetch()) == TEXT_FILES
     assert shard_ranges(hub) == [None, "bytes=50000-"]
+
+
+SPLIT = [f"BF16/Tiny-1.5B-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
+GGUF_FILES = {
+    name: name.encode()
+    for name in [
+        "config.json",
+        *SPLIT,
+        *(f"Tiny-1.5B-{tag}.gguf" for tag in ["Q4_K_M", "UD-Q4_K_M", "UD-Q6_K_XL"]),
+        "tiny-1.5b.q8_0.gguf",
+        "mmproj-BF16.gguf",
+        "mmproj-F16.gguf",
+        "MTP/mtp-Tiny-1.5B-Q8_0.gguf",
+        "imatrix_tiny.gguf",
+    ]
+}
+GGUF_TAGS = "one of BF16, Q4_K_M, UD-Q4_K_M, Q6_K_XL, q8_0"
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("Q4_K_M", ["Tiny-1.5B-Q4_K_M.gguf"]),
+        ("ud-q4_k_m", ["Tiny-1.5B-UD-Q4_K_M.gguf"]),
+        ("Q6_K_XL", ["Tiny-1.5B-UD-Q6_K_XL.gguf"]),
+        ("Q8_0", ["tiny-1.5b.q8_0.gguf"]),
+        ("tiny-1.5b.q8_0.gguf", ["tiny-1.5b.q8_0.gguf"]),
+        ("BF16", SPLIT),
+    ],
+)
+def test_a_tag_takes_one_gguf_model(client, hub, tag, names):
+    hub.files = GGUF_FILES
+    snapshot = client.folder / "snapshots" / hub.commit
+    assert client.fetch(f":{tag}") == snapshot / names[0]
+    assert contents(snapshot) == {name: GGUF_FILES[name] for name in names}
+    client.env["HF_HUB_OFFLINE"] = "1"
+    assert client.fetch(f":{tag}") == snapshot / names[0]
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        (":Q4_K", "no GGUF file tagged Q4_K;"),
+        (":F16", "no GGUF file tagged F16;"),
+        (":Tiny", "several GGUF files tagged Tiny;"),
+        ("config", f"write {REPO}:TAG"),
+        ("text", f"write {REPO}:TAG"),
+    ],
+)
+def test_the_tags_are_listed_when_none_is_chosen(client, hub, request_, cause):
+    hub.files = GGUF_FILES
+    message = client.error(request_)
+    assert cause in message and message.endswith(GGUF_TAGS)
+    assert not hub.store.requests
+
+
+def test_gguf_that_is_not_there(client, hub):
+    assert "has no GGUF model" in client.error(":Q8_0")
+    assert "is not a tag" in client.error(":")
+    hub.files = {SPLIT[0]: b"half"}
+    assert f"lacks {SPLIT[1]}" in client.error(":BF16")
+    hub.files = GGUF_FILES
+    client.fetch(":BF16").with_name(Path(SPLIT[1]).name).unlink()
+    client.env["HF_HUB_OFFLINE"] = "1"
+    assert SPLIT[1] in client.error(":BF16")
+    assert "tagged Q8_0" in client.error(":Q8_0")

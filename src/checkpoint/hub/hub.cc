@@ -4,6 +4,7 @@
 #include <set>
 
 #include "checkpoint/hub/download.h"
+#include "checkpoint/hub/gguf_choice.h"
 #include "checkpoint/hub/names.h"
 #include "checkpoint/hub/retry.h"
 
@@ -43,14 +44,39 @@ Names select_weights(HubFiles files, const fs::path& snapshot) {
   return fs::exists(snapshot / kIndex) ? read_shard_names(snapshot / kIndex) : Names{kSoleShard};
 }
 
-// Snapshots can be partial: huggingface_hub fetches single files, and downloads get interrupted.
-std::optional<std::string> first_missing_file(HubFiles files, const fs::path& snapshot) {
-  for (const Names& names : {select_files(files).required, select_weights(files, snapshot)}) {
-    for (const std::string& name : names) {
-      if (!fs::exists(snapshot / name)) return name;
-    }
+// What the cache can do for a request.
+struct Cached {
+  fs::path path;
+  std::optional<std::string> missing;
+};
+
+std::optional<std::string> first_missing(const Names& names, const fs::path& snapshot) {
+  for (const std::string& name : names) {
+    if (!fs::exists(snapshot / name)) return name;
   }
   return std::nullopt;
+}
+
+Cached find_cached_gguf(const std::string& tag, const fs::path& snapshot) {
+  Names files;
+  std::error_code absent;
+  for (const fs::path& file : fs::recursive_directory_iterator(snapshot, absent)) {
+    files.insert(file.lexically_relative(snapshot).string());
+  }
+  const Names models = find_gguf_models(files, tag);
+  if (models.size() != 1) return {.missing = "one GGUF file tagged " + tag};
+  return {snapshot / *models.begin(), first_missing(gguf_parts(*models.begin()), snapshot)};
+}
+
+// Snapshots can be partial: huggingface_hub fetches single files, and downloads get interrupted.
+Cached find_cached(const HubRequest& request, const RepoCache& cache) {
+  const std::optional<std::string> commit = cache.commit_of(request.revision);
+  if (!commit) return {.missing = "revision " + request.revision};
+  const fs::path snapshot = cache.snapshot(*commit);
+  if (request.files == HubFiles::kGguf) return find_cached_gguf(request.tag, snapshot);
+  const Names weights = select_weights(request.files, snapshot);
+  const auto missing = first_missing(select_files(request.files).required, snapshot);
+  return {snapshot, missing ? missing : first_missing(weights, snapshot)};
 }
 
 void require_listed(const Names& names, const Listing& listing, const std::string& repo) {
@@ -60,11 +86,34 @@ void require_listed(const Names& names, const Listing& listing, const std::strin
   }
 }
 
+fs::path update_gguf(const HubRequest& request, RemoteRepo& remote, const RepoCache& cache,
+                     const Listing& listing) {
+  const Names models = find_gguf_models(listing.files, request.tag);
+  if (models.size() != 1) {
+    const std::string tags = list_gguf_tags(listing.files);
+    if (tags.empty()) fail("{} has no GGUF model; leave out :{}", request.repo, request.tag);
+    fail("{} has {} tagged {}; use one of {}", request.repo,
+         models.empty() ? "no GGUF file" : "several GGUF files", request.tag, tags);
+  }
+  const Names parts = gguf_parts(*models.begin());
+  for (const std::string& part : parts) {
+    if (listing.files.contains(part)) continue;
+    fail("{} lacks {}, a part of that model; use another tag", request.repo, part);
+  }
+  download(remote, cache, listing.commit, parts);
+  cache.set_commit(request.revision, listing.commit);
+  return cache.snapshot(listing.commit) / *models.begin();
+}
+
 fs::path update_snapshot(const HubRequest& request, RemoteRepo& remote, const RepoCache& cache,
                          const Listing& listing) {
-  if (request.files == HubFiles::kText && !listing.files.contains(kIndex) &&
-      !listing.files.contains(kSoleShard)) {
-    fail("{} has no safetensors weights; choose a repository that has them", request.repo);
+  if (!listing.files.contains(kIndex) && !listing.files.contains(kSoleShard)) {
+    if (const std::string tags = list_gguf_tags(listing.files); !tags.empty()) {
+      fail("{0} has its weights as GGUF; write {0}:TAG with one of {1}", request.repo, tags);
+    }
+    if (request.files == HubFiles::kText) {
+      fail("{} has no safetensors weights; choose a repository that has them", request.repo);
+    }
   }
   auto [names, optional] = select_files(request.files);
   require_listed(names, listing, request.repo);
@@ -87,12 +136,9 @@ fs::path update_snapshot(const HubRequest& request, RemoteRepo& remote, const Re
 
 fs::path fetch(const HubRequest& request, const Settings& settings) {
   const RepoCache cache(settings.cache, request.repo);
-  const std::optional<std::string> commit = cache.commit_of(request.revision);
-  const std::optional<std::string> missing =
-      commit ? first_missing_file(request.files, cache.snapshot(*commit))
-             : "revision " + request.revision;
+  const auto [cached, missing] = find_cached(request, cache);
   if (settings.offline) {
-    if (!missing) return cache.snapshot(*commit);
+    if (!missing) return cached;
     fail(
         "{} of {} is not in {} and downloads are off; unset HF_HUB_OFFLINE and "
         "TRANSFORMERS_OFFLINE",
@@ -110,10 +156,11 @@ fs::path fetch(const HubRequest& request, const Settings& settings) {
       const std::string_view message = error.what();
       fmt::print(stderr, "Using the cached {}, as {}\n", request.repo,
                  message.substr(0, message.find(';')));
-      return cache.snapshot(*commit);
+      return cached;
     }
   }
-  return update_snapshot(request, remote, cache, listing);
+  const auto update = request.files == HubFiles::kGguf ? update_gguf : update_snapshot;
+  return update(request, remote, cache, listing);
 }
 
 }  // namespace
@@ -125,6 +172,9 @@ std::filesystem::path fetch_snapshot(const HubRequest& request) {
   }
   if (!hub::is_contained_path(request.revision)) {
     fail("{:?} is not a revision; name a branch, a tag or a commit", request.revision);
+  }
+  if (request.files == HubFiles::kGguf && !hub::is_contained_path(request.tag)) {
+    fail("{:?} is not a tag; write it as in {}:Q4_K_M", request.tag, request.repo);
   }
   try {
     return hub::fetch(request, hub::Settings::from_environment());

@@ -10,20 +10,23 @@ namespace strait {
 enum class HubFiles {
   kConfig,  // config.json and the small files that qualify it: enough to size a model
   kText,    // those, the tokenizer, the chat template and the safetensors weights
+  kGguf,    // the GGUF file that the tag names, or all the parts of a split one
 };
 
 struct HubRequest {
   std::string repo;               // "ORG/NAME"
   std::string revision = "main";  // a branch, a tag or a full commit hash
   HubFiles files = HubFiles::kText;
+  std::string tag;  // such as "Q4_K_M"
 };
 
 // Whether `name` has the form of a repository's name, "ORG/NAME" or "NAME". Asks no server.
 bool is_hub_name(std::string_view name);
 
 // Returns a folder in Hugging Face's cache that holds the requested files under their own names,
-// after downloading and verifying those that are missing. Reports progress on standard error and
-// throws Error. docs/downloads.md lists the environment variables that it honours.
+// after downloading and verifying those that are missing; for a GGUF model, its first file there.
+// Reports progress on standard error and throws Error. docs/downloads.md lists the environment
+// variables that it honours.
 std::filesystem::path fetch_snapshot(const HubRequest& request);
 
 }  // namespace strait
