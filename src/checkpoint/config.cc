@@ -191,13 +191,6 @@ RopeConfig read_rope(const JsonObject& json, const Family& family, int head_size
   return rope;
 }
 
-// Users turn YaRN on by adding its keys, and leave max_position_embeddings as it was.
-int scaled_context(const RopeConfig& rope, int context) {
-  if (rope.scaling != RopeScaling::kYarn) return context;
-  return static_cast<int>(
-      std::clamp<double>(std::round(rope.original_context * rope.factor), context, INT32_MAX));
-}
-
 GdnConfig read_gdn(const JsonObject& json, const Family& family) {
   return {
       .key_heads = json.integer("linear_num_key_heads").value_or(16),
@@ -258,7 +251,7 @@ ModelConfig read_config(const std::filesystem::path& path) {
   config.attention = read_attention(text, family, config.hidden_size);
   const int context = positive(text, "max_position_embeddings", family.context);
   config.rope = read_rope(text, family, config.attention.head_size, context);
-  config.context = scaled_context(config.rope, context);
+  config.context = config.rope.scaled_context(context);
   if (family.hybrid) config.gdn = read_gdn(text, family);
   config.mlp = {.width = text.integer("intermediate_size").value_or(family.mlp_width),
                 .bias = family.reads_mlp_bias && text.flag("mlp_bias").value_or(false)};

@@ -17,7 +17,7 @@ constexpr int64_t kMostTokensOfACase = 100'000'000;
 
 // Sampling is part of a step's cost, so a model without defaults is not left greedy.
 Sampling bench_sampling(const BenchArguments& arguments, const ModelFiles& files) {
-  GenerationConfig defaults = read_generation_config(files.path);
+  GenerationConfig defaults = files.generation_config();
   if (!defaults.temperature) {
     defaults.temperature = 0.7F;
     defaults.top_k = defaults.top_k.value_or(20);
@@ -77,7 +77,7 @@ int run_bench(BenchArguments arguments) {
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   const Device device = schedule.options.device;
   const DeviceInfo before = *probe_device(device);
-  Engine engine(std::move(schedule), files.tensors.get());
+  Engine engine(std::move(schedule), files.weights());
   Findings findings{
       before.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
   findings.load_peak_host_bytes = peak_resident_bytes();

@@ -98,12 +98,12 @@ class Chat {
 int run_chat(ChatArguments arguments) {
   arguments.engine.conversations = true;
   const ModelFiles files = open_model(arguments.model, arguments.engine);
-  TextModel model(files.path);
+  TextModel model(files);
   // A trial turn, so that a bad option or template shows before the weights load.
   const ChatMessage trial{"user", arguments.system.value_or("")};
   model.answer({&trial, 1}, arguments.reply);
   Engine engine(prepare_schedule(files.config, files.tensors.get(), arguments.engine),
-                files.tensors.get());
+                files.weights());
 
   LineReader reader;
   if (reader.interactive()) {

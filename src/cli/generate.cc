@@ -18,8 +18,8 @@ std::string read_prompt(const GenerateArguments& arguments) {
 
 TextRequest make_request(const ModelFiles& files, const GenerateArguments& arguments,
                          const std::string& prompt) {
-  TextModel model(files.path);
-  if (arguments.raw || (!arguments.system && !ChatTemplate::exists(files.path))) {
+  TextModel model(files);
+  if (arguments.raw || (!arguments.system && !model.has_chat_template())) {
     return model.continue_text(prompt, arguments.reply);
   }
   std::vector<ChatMessage> messages;
@@ -39,7 +39,7 @@ int run_generate(const GenerateArguments& arguments) {
   const int context = schedule.options.limits.context;
   check_request(request.request, context, files.config.vocabulary);
 
-  Engine engine(std::move(schedule), files.tensors.get());
+  Engine engine(std::move(schedule), files.weights());
   const StreamedReply reply =
       stream_reply(engine, std::move(request), {.defuse_answer = isatty(STDOUT_FILENO) != 0});
   if (reply.finish == Finish::kContextFull) {

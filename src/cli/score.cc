@@ -49,12 +49,12 @@ int run_score(ScoreArguments arguments) {
 
   // Token ids are one sequence, which has to fit; a text is cut into windows.
   const Request whole{
-      .prompt = arguments.file ? load_tokenizer(files.path).encode(text) : arguments.token_ids,
+      .prompt = arguments.file ? load_tokenizer(files).encode(text) : arguments.token_ids,
       .score = true};
   check_request(whole, arguments.file && context > 1 ? INT32_MAX : context,
                 files.config.vocabulary);
 
-  Engine engine(std::move(schedule), files.tensors.get());
+  Engine engine(std::move(schedule), files.weights());
   const std::vector<float> logprobs = score_in_windows(engine, whole.prompt);
   const double sum = std::accumulate(logprobs.begin(), logprobs.end(), 0.0);
   if (!std::isfinite(sum)) {

@@ -2,7 +2,7 @@ add_library(strait_engine STATIC
   cache_accounts.cc engine.cc model_files.cc reply.cc request.cc sampling_choice.cc scheduler.cc
   sizing.cc text_model.cc)
 target_link_libraries(strait_engine
-  PUBLIC strait_backend strait_checkpoint strait_text PRIVATE strait_hub strait_model)
+  PUBLIC strait_backend strait_checkpoint strait_text PRIVATE strait_gguf strait_hub strait_model)
 
 # These run once a request at most, so optimising them would only slow the first build.
 set_source_files_properties(model_files.cc request.cc sampling_choice.cc sizing.cc text_model.cc

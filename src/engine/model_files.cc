@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "base/error.h"
+#include "checkpoint/gguf/config.h"
+#include "checkpoint/gguf/tensors.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/quantised/checkpoint.h"
 #include "checkpoint/quantised/on_load.h"
@@ -16,9 +18,6 @@ namespace fs = std::filesystem;
 // Empty if the name is one for the hub.
 std::optional<fs::path> local_path(const std::string& name) {
   fs::path path = name;
-  if (path.extension() == ".gguf") {
-    fail("{} is a GGUF file, which Strait cannot read; use the model's safetensors release", name);
-  }
   if (path.extension() == ".safetensors") {
     fail("{} is only a part of a model; name the folder that holds it and config.json", name);
   }
@@ -26,18 +25,45 @@ std::optional<fs::path> local_path(const std::string& name) {
   if (fs::exists(path, ignored)) return path;
   if (path.extension() == ".json" || !is_hub_name(name)) {
     fail(
-        "there is no file or folder '{}'; give a model's folder, or its name on the hub as "
-        "ORG/NAME",
+        "there is no file or folder '{}'; give a model's folder or GGUF file, or its name on the "
+        "hub as ORG/NAME",
         name);
   }
   return std::nullopt;
 }
 
-bool has_safetensors(const fs::path& path) {
+bool holds(const fs::path& path, std::string_view extension) {
   return fs::is_directory(path) &&
-         std::ranges::any_of(fs::directory_iterator(path), [](const fs::directory_entry& entry) {
-           return entry.path().extension() == ".safetensors";
+         std::ranges::any_of(fs::directory_iterator(path), [&](const fs::directory_entry& entry) {
+           return entry.path().extension() == extension;
          });
+}
+
+// The file that a name stands for, downloaded if need be. Empty if it is no GGUF model.
+std::optional<fs::path> gguf_path(const ModelName& model) {
+  std::error_code ignored;
+  const size_t colon = model.name.find(':');
+  const std::string repo = model.name.substr(0, colon);
+  if (colon != std::string::npos && is_hub_name(repo) && !fs::exists(model.name, ignored)) {
+    return fetch_snapshot({repo, model.revision, HubFiles::kGguf, model.name.substr(colon + 1)});
+  }
+  const fs::path path = model.name;
+  if (gguf::is_gguf(path)) return path;
+  if (fs::is_directory(path, ignored) && !fs::exists(path / "config.json", ignored) &&
+      holds(path, ".gguf")) {
+    fail("{} is a folder of GGUF files; name one of them", model.name);
+  }
+  return std::nullopt;
+}
+
+ModelFiles open_gguf(const fs::path& path, const ModelName& model) {
+  const auto file = std::make_shared<const gguf::Container>(path);
+  ModelFiles files{path, gguf::read_config(*file), nullptr, file, model.dummy_weights};
+  // Dummy weights have the file's types, unless --quantization names another.
+  if (!model.dummy_weights || model.quantisation.empty()) {
+    files.tensors = gguf::open_tensors(file, files.config);
+  }
+  return files;
 }
 
 fs::path fetch(const ModelName& model, HubFiles files) {
@@ -64,9 +90,14 @@ ModelFiles quantised(ModelFiles files, const ModelName& model) {
 
 }  // namespace
 
+GenerationConfig ModelFiles::generation_config() const {
+  return gguf ? gguf::read_generation_config(gguf->keys()) : read_generation_config(path);
+}
+
 ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
   if (model.dummy_weights) return open_model_description(model);
   if (!model.quantisation.empty()) check_computable(model.quantisation);
+  if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
   std::optional<fs::path> path = local_path(model.name);
   if (!path) {
     prepare_schedule(open_model_description(model).config, nullptr, options);
@@ -81,10 +112,11 @@ ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
 }
 
 ModelFiles open_model_description(const ModelName& model) {
+  if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
   const std::optional<fs::path> local = local_path(model.name);
   const fs::path path = local ? *local : fetch(model, HubFiles::kConfig);
   ModelFiles files{path, read_config(path)};
-  if (local && !model.dummy_weights && has_safetensors(path)) {
+  if (local && !model.dummy_weights && holds(path, ".safetensors")) {
     files.tensors = open_checkpoint(path, files.config);
   }
   return quantised(std::move(files), model);

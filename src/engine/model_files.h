@@ -6,12 +6,17 @@
 
 #include "base/tensor_source.h"
 #include "checkpoint/config.h"
+#include "checkpoint/generation_config.h"
 #include "engine/sizing.h"
 
 namespace strait {
 
+namespace gguf {
+class Container;
+}
+
 struct ModelName {
-  std::string name;  // on the hub, or a folder, or a config file
+  std::string name;  // ORG/NAME or ORG/NAME:TAG on the hub, a folder, a GGUF file or a config file
   std::string revision = "main";
   bool dummy_weights = false;
   std::string quantisation;  // as --quantization names it; empty for none
@@ -19,15 +24,24 @@ struct ModelName {
 
 // A model's files on this machine.
 struct ModelFiles {
-  std::filesystem::path path;  // a folder, or a lone config file
+  std::filesystem::path path;  // a folder, a GGUF file or a lone config file
   ModelConfig config;
-  std::unique_ptr<TensorSource> tensors;  // null for dummy weights
+  std::unique_ptr<TensorSource> tensors;        // null if the config alone decides their formats
+  std::shared_ptr<const gguf::Container> gguf;  // null for any other kind of checkpoint
+  bool dummy_weights = false;
+
+  // What an engine loads its weights from. Null for dummy weights.
+  const TensorSource* weights() const { return dummy_weights ? nullptr : tensors.get(); }
+
+  GenerationConfig generation_config() const;
 };
 
-// For a model that is going to run. It downloads weights only once the config says that they fit.
+// For a model that is going to run. It downloads safetensors only once the config says that they
+// fit.
 ModelFiles open_model(const ModelName& model, const EngineOptions& options);
 
 // For a model that is only described: the config, and the tensors' headers of a local folder.
+// A GGUF file is its own config, so it is downloaded whole.
 ModelFiles open_model_description(const ModelName& model);
 
 }  // namespace strait

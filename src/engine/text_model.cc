@@ -5,24 +5,38 @@
 #include <utility>
 
 #include "base/error.h"
+#include "checkpoint/gguf/container.h"
+#include "checkpoint/gguf/tokenizer.h"
 #include "engine/sampling_choice.h"
 
 namespace strait {
+namespace {
 
-Tokenizer load_tokenizer(const std::filesystem::path& folder) {
-  if (!std::filesystem::is_directory(folder)) {
-    fail("text needs a tokenizer and {} is only a config; name the model's folder",
-         folder.string());
-  }
-  return Tokenizer::load(folder);
+ChatTemplate load_chat_template(const ModelFiles& files) {
+  if (!files.gguf) return ChatTemplate::load(files.path);
+  const gguf::Metadata& keys = files.gguf->keys();
+  const std::optional<std::string> source = gguf::read_chat_template(keys);
+  if (!source) fail("{} has no chat template; use an instruction-tuned model", keys.file_name());
+  return ChatTemplate(*source, gguf::read_named_tokens(keys));
 }
 
-TextModel::TextModel(const std::filesystem::path& folder)
-    : folder_(folder),
-      tokenizer_(load_tokenizer(folder)),
-      defaults_(read_generation_config(folder)) {
+}  // namespace
+
+Tokenizer load_tokenizer(const ModelFiles& files) {
+  if (files.gguf) return Tokenizer(gguf::read_tokenizer_spec(files.gguf->keys()));
+  if (!std::filesystem::is_directory(files.path)) {
+    fail("text needs a tokenizer and {} is only a config; name the model's folder",
+         files.path.string());
+  }
+  return Tokenizer::load(files.path);
+}
+
+TextModel::TextModel(const ModelFiles& files)
+    : files_(files), tokenizer_(load_tokenizer(files)), defaults_(files.generation_config()) {
   // Qwen's configs may name only the end of a document, and not the end of a turn.
   add_end_token("<|im_end|>");
+  if (!files.gguf) return;
+  for (const std::string_view text : gguf::kEndTokens) add_end_token(text);
 }
 
 void TextModel::add_end_token(std::string_view text) {
@@ -31,11 +45,16 @@ void TextModel::add_end_token(std::string_view text) {
 
 const ChatTemplate& TextModel::chat_template() {
   if (!template_) {
-    template_ = ChatTemplate::load(folder_);
+    template_ = load_chat_template(files_);
     const ChatTemplate::NamedTokens& named = template_->named_tokens();
     if (const auto end = named.find("eos_token"); end != named.end()) add_end_token(end->second);
   }
   return *template_;
+}
+
+bool TextModel::has_chat_template() const {
+  return files_.gguf ? gguf::read_chat_template(files_.gguf->keys()).has_value()
+                     : ChatTemplate::exists(files_.path);
 }
 
 Request TextModel::make_request(std::vector<int32_t> prompt, const ReplyOptions& options) const {

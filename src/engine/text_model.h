@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/generation_config.h"
+#include "engine/model_files.h"
 #include "engine/reply.h"
 #include "engine/request.h"
 #include "text/chat_template.h"
@@ -33,7 +33,8 @@ struct TextRequest {
 // The text side of a model: its tokenizer, chat template and defaults.
 class TextModel {
  public:
-  explicit TextModel(const std::filesystem::path& folder);
+  // `files` outlives it.
+  explicit TextModel(const ModelFiles& files);
 
   // Continues the text as it stands.
   TextRequest continue_text(std::string_view text, const ReplyOptions& options) const;
@@ -44,17 +45,18 @@ class TextModel {
 
   // Loaded on first use, since a base model has none.
   const ChatTemplate& chat_template();
+  bool has_chat_template() const;
 
  private:
   Request make_request(std::vector<int32_t> prompt, const ReplyOptions& options) const;
   void add_end_token(std::string_view text);
 
-  std::filesystem::path folder_;
+  const ModelFiles& files_;
   Tokenizer tokenizer_;
   GenerationConfig defaults_;
   std::optional<ChatTemplate> template_;
 };
 
-Tokenizer load_tokenizer(const std::filesystem::path& folder);
+Tokenizer load_tokenizer(const ModelFiles& files);
 
 }  // namespace strait

@@ -128,6 +128,6 @@ def test_bad_models_and_prompts(strait, hybrid, tmp_path):
         (tmp_path / "absent\n\x1b", "no file or folder"),
         (tmp_path, "config.json"),
         (hybrid / "config.json", "without weights"),
-        (tmp_path / "model.gguf", "GGUF"),
+        (tmp_path / "model.gguf", "is missing"),
     ]:
         assert cause in strait.error("generate", model, "--prompt", "a")

@@ -7,6 +7,8 @@
 #include <string>
 
 #include "base/error.h"
+#include "checkpoint/gguf/container.h"
+#include "checkpoint/gguf/tokenizer.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -25,6 +27,12 @@ struct Driver {
     if (op == "load_tokenizer") return tokenizer.emplace(Tokenizer::load(text)).size();
     if (op == "load_template")
       return chat_template.emplace(ChatTemplate::load(text)).named_tokens();
+    if (op == "load_gguf") {
+      const gguf::Container file(text);
+      const auto source = gguf::read_chat_template(file.keys());
+      if (source) chat_template.emplace(*source, gguf::read_named_tokens(file.keys()));
+      return tokenizer.emplace(gguf::read_tokenizer_spec(file.keys())).size();
+    }
     if (op == "set_template") return chat_template.emplace(text).named_tokens();
     if (op == "encode") return tokenizer.value().encode(text);
     if (op == "decode") {

@@ -105,7 +105,8 @@ std::optional<int> Metadata::integer(const std::string& key, int low, int high) 
 }
 
 std::optional<bool> Metadata::flag(const std::string& key) const {
-  return std::optional<bool>(integer(key, 0, 1));
+  const std::optional<int> value = integer(key, 0, 1);
+  return value ? std::optional(*value == 1) : std::nullopt;
 }
 
 std::optional<double> Metadata::number(const std::string& key, double low, double high) const {
