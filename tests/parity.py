@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -40,8 +41,8 @@ class Checkpoint:
         largest = {size: self.errors(size, *options).max().item() for size in chunk_sizes}
         assert max(largest.values()) <= 1e-3, f"largest error by chunk size: {largest}"
 
-    def check_bf16(self, chunk_sizes, device):
-        rounded = reference_logprobs(self.folder, self.tokens, torch.bfloat16)
+    def check_bf16(self, chunk_sizes, device, context=nullcontext):
+        rounded = reference_logprobs(self.folder, self.tokens, torch.bfloat16, context)
         theirs = (rounded - self.exact).abs().mean().item()
         ratios = {
             size: self.errors(size, "--device", device).mean().item() / theirs

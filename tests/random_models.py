@@ -6,6 +6,7 @@ expected = reference_logprobs(folder, random_tokens(100), torch.float32)
 
 import json
 import random
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 
@@ -140,13 +141,16 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCABULARY), k=count)
 
 
-def reference_logprobs(folder, tokens, dtype):
-    """What transformers, computing in `dtype`, gives each token after the first."""
+def reference_logprobs(folder, tokens, dtype, context=nullcontext):
+    """What transformers, computing in `dtype`, gives each token after the first.
+
+    The model runs within `context(model)`.
+    """
     nested = hasattr(AutoConfig.from_pretrained(folder), "text_config")
     loader = AutoModelForImageTextToText if nested else AutoModelForCausalLM
     # The default implementation of experts cannot take odd widths.
     model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     ids = torch.tensor(tokens)
-    with torch.inference_mode():
+    with torch.inference_mode(), context(model):
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
