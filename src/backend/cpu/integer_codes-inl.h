@@ -36,6 +36,9 @@ class PackedStep {
         block_(strip + kPlaces.block_at(step)),
         step_(strip + kPlaces.step_at(step)) {}
 
+  // Within a block.
+  HWY_INLINE void advance() { step_ += kPlaces.step_bytes(); }
+
   HWY_INLINE Bytes quad(int index, int vector) const {
     const int line = index * kLayout.bits / 8;
     const int shift = index * kLayout.bits % 8;
@@ -51,57 +54,6 @@ class PackedStep {
       return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTable.data()), codes);
     }
     return kKind.is_signed ? hn::Xor(codes, hn::Set(kBytes, 128)) : codes;
-  }
-
-  HWY_INLINE Scaling scaling(int group, int vector) const {
-    const Scaling block = of_block(vector);
-    Scaling result = block;
-    if constexpr (kLayout.group > 0) {
-      const Scaling factors = of_group(group, vector);
-      result = {hn::Mul(block.scale, factors.scale), hn::Mul(block.offset, factors.offset)};
-    }
-    if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero));
-    return result;
-  }
-
-  // Asks for the bytes of the step that is `lead` bytes further on.
-  HWY_INLINE void prefetch(int lead) const {
-    constexpr int kMostBytes = kPlaces.step_bytes() + kPlaces.block_header();
-    HWY_UNROLL(9)
-    for (int i = 0; i < kMostBytes; i += kLineBytes) {
-      hwy::Prefetch(step_ + lead + i);
-    }
-  }
-
- private:
-  static_assert(kZero == 0 || kLayout.offsets == Offsets::kNone);
-  static_assert(!kKind.is_signed || kLayout.offsets == Offsets::kNone);
-  static constexpr hn::Repartition<uint16_t, Floats> kWords{};
-
-  alignas(16) static constexpr std::array<uint8_t, 16> kTable = [] {
-    constexpr std::array<int, 8> kDoubled = {0, 1, 2, 3, 4, 6, 8, 12};
-    std::array<uint8_t, 16> table{};
-    for (int code = 0; code < 16; ++code) {
-      const int value = kE2M1 ? kDoubled[code % 8] * (code < 8 ? 1 : -1) : kIq4Values[code];
-      table[code] = static_cast<uint8_t>(value + kZero);
-    }
-    return table;
-  }();
-
-  // x86 cannot shift bytes. The masks remove what a byte gets from its neighbour.
-  HWY_INLINE auto words(int line, int vector) const {
-    const std::byte* source = step_ + kPlaces.codes() + line * kQuadBytes + 4 * vector * kLanes;
-    return hn::LoadU(kWords, reinterpret_cast<const uint16_t*>(source));
-  }
-  static HWY_INLINE auto low_bits(int count) {
-    return hn::Set(kWords, 0x0101 * ((1 << count) - 1));
-  }
-
-  static HWY_INLINE Vector block_field(const std::byte* field, int vector) {
-    constexpr DType kType = kLayout.block_dtype;
-    using Stored = std::conditional_t<kType == DType::kF32, float,
-                                      std::conditional_t<kType == DType::kF16, F16, BF16>>;
-    return load(reinterpret_cast<const Stored*>(field) + vector * kLanes);
   }
 
   HWY_INLINE Scaling of_block(int vector) const {
@@ -136,6 +88,48 @@ class PackedStep {
     } else {
       return {as_floats(widen<int8_t>(bytes)), zeros()};
     }
+  }
+
+  HWY_INLINE Scaling scaling(int group, int vector) const {
+    const Scaling block = of_block(vector);
+    Scaling result = block;
+    if constexpr (kLayout.group > 0) {
+      const Scaling factors = of_group(group, vector);
+      result = {hn::Mul(block.scale, factors.scale), hn::Mul(block.offset, factors.offset)};
+    }
+    if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero));
+    return result;
+  }
+
+ private:
+  static_assert(kZero == 0 || kLayout.offsets == Offsets::kNone);
+  static_assert(!kKind.is_signed || kLayout.offsets == Offsets::kNone);
+  static constexpr hn::Repartition<uint16_t, Floats> kWords{};
+
+  alignas(16) static constexpr std::array<uint8_t, 16> kTable = [] {
+    constexpr std::array<int, 8> kDoubled = {0, 1, 2, 3, 4, 6, 8, 12};
+    std::array<uint8_t, 16> table{};
+    for (int code = 0; code < 16; ++code) {
+      const int value = kE2M1 ? kDoubled[code % 8] * (code < 8 ? 1 : -1) : kIq4Values[code];
+      table[code] = static_cast<uint8_t>(value + kZero);
+    }
+    return table;
+  }();
+
+  // x86 cannot shift bytes. The masks remove what a byte gets from its neighbour.
+  HWY_INLINE auto words(int line, int vector) const {
+    const std::byte* source = step_ + kPlaces.codes() + line * kQuadBytes + 4 * vector * kLanes;
+    return hn::LoadU(kWords, reinterpret_cast<const uint16_t*>(source));
+  }
+  static HWY_INLINE auto low_bits(int count) {
+    return hn::Set(kWords, 0x0101 * ((1 << count) - 1));
+  }
+
+  static HWY_INLINE Vector block_field(const std::byte* field, int vector) {
+    constexpr DType kType = kLayout.block_dtype;
+    using Stored = std::conditional_t<kType == DType::kF32, float,
+                                      std::conditional_t<kType == DType::kF16, F16, BF16>>;
+    return load(reinterpret_cast<const Stored*>(field) + vector * kLanes);
   }
 
   const std::byte* strip_;

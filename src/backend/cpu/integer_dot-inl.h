@@ -31,9 +31,9 @@ constexpr DotKind dot_kind(int group, int largest) {
 }
 
 // Stops GCC from turning a chain of additions into a tree, which needs more registers than exist.
-HWY_INLINE void settle([[maybe_unused]] Ints& sum) {
+HWY_INLINE void pin([[maybe_unused]] Ints& vector) {
 #if HWY_ARCH_X86
-  asm("" : "+v"(sum.raw));
+  asm("" : "+v"(vector.raw));
 #endif
 }
 
@@ -76,12 +76,20 @@ HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
       for (int v = 0; v < kVectors; ++v) {
         Ints& sum = sums[row][v];
         sum = add_quad<kKind>(quads[v], x, sum, i % kKind.run == 0);
-        settle(sum);
-        if ((i + 1) % kKind.run != 0) continue;
+        pin(sum);
+      }
+    }
+    if ((i + 1) % kKind.run != 0) continue;
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        Ints sum = sums[row][v];
         if constexpr (kSumsPairs && !kKind.is_signed) {
           sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, sum), hn::Set(kShorts, 1));
         }
         dots[row][v] = i < kKind.run ? sum : hn::Add(dots[row][v], sum);
+        pin(dots[row][v]);
       }
     }
   }

@@ -24,13 +24,16 @@ struct Int8Row {
 
 // sums[row][column] = the product of a row of input and a row of these strips.
 struct IntegerProduct {
-  const std::byte* weights;
-  int64_t strip_bytes;
+  const PackedMatrix& matrix;
+  int group;
+  int first_strip;
   int strips;  // whole panels
-  int steps;
   std::span<const Int8Row> rows;
   float* sums;  // rows are kSumStride apart
   void* tile;   // kWeightTileFloats of room
+
+  const std::byte* strip(int index) const { return matrix.strip(group, first_strip + index); }
+  int steps() const { return ceil_div(matrix.depth, kStepTerms); }
 };
 
 struct IntegerKernels {

@@ -3,42 +3,104 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-template <DotKind kKind>
-HWY_INLINE Vector add_group(Ints dot, Scaling weights, Vector input_scale, Vector input_sum,
-                            Vector sum) {
-  sum = hn::MulAdd(as_floats(dot), hn::Mul(weights.scale, input_scale), sum);
-  return kKind.is_signed ? sum : hn::MulAdd(weights.offset, input_sum, sum);
-}
+// Prefetches kStreams strips in turn, however the arithmetic goes through them: memory is fastest
+// when the requests of several streams are interleaved finely.
+template <int kBytes>
+class StreamPrefetcher {
+ public:
+  // There are two strips or four.
+  HWY_INLINE StreamPrefetcher(std::span<const std::byte* const> strips, int64_t offset)
+      : a_(strips[0] + offset),
+        b_(strips[1] + offset),
+        c_(strips.end()[-2] + offset),
+        d_(strips.end()[-1] + offset) {}
 
-// Strips that a single row reads side by side, since one stream does not fill a core's bandwidth.
-inline constexpr int kStreams = 4;
-inline constexpr int kPackedLead = 768;  // bytes
+  HWY_INLINE void advance() {
+    HWY_UNROLL(9)
+    for (int i = 0; i < kBytes; i += kLineBytes) hwy::Prefetch(a_ + i);
+    a_ = std::exchange(b_, std::exchange(c_, std::exchange(d_, a_ + kBytes)));
+  }
 
-template <Format kFormat>
-HWY_NOINLINE void multiply_row(const std::byte* weights, int64_t strip_bytes, int strips, int steps,
-                               Int8Row row, float* HWY_RESTRICT sums) {
-  using Step = PackedStep<kFormat>;
+ private:
+  static_assert(kStreams == 4);
+  const std::byte *a_, *b_, *c_, *d_;
+};
+
+// Adds a step's products to what its block's scale and offset will multiply.
+template <class Step>
+HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
+                                Scaling (&totals)[kStripVectors]) {
   constexpr DotKind kKind = Step::kKind;
-  std::fill_n(sums, strips * kStripWidth, 0.0F);
-  for (int index = 0; index < steps; ++index) {
-    const InputStep input{&row, index};
-    HWY_UNROLL(1)
-    for (int strip = 0; strip < strips; ++strip) {
-      const Step step(weights + strip * strip_bytes, index);
-      step.prefetch(kPackedLead);
-      float* target = sums + strip * kStripWidth;
-      HWY_UNROLL(2)
-      for (int group = 0; group < kKind.groups; ++group) {
-        Ints dots[1][kStripVectors];
-        dot_group<kKind>(step, input, group, dots);
-        HWY_UNROLL(4)
-        for (int v = 0; v < kStripVectors; ++v) {
-          store(add_group<kKind>(dots[0][v], step.scaling(group, v), input.scale(0),
-                                 input.sum<kKind>(group, 0), load(target + v * kLanes)),
-                target + v * kLanes);
-        }
+  HWY_UNROLL(2)
+  for (int group = 0; group < kKind.groups; ++group) {
+    Ints dots[1][kStripVectors];
+    dot_group<kKind>(step, input, group, dots);
+    const Vector input_sum = input.sum<kKind>(group, 0);
+    HWY_UNROLL(4)
+    for (int v = 0; v < kStripVectors; ++v) {
+      const Vector dot = as_floats(dots[0][v]);
+      const Vector product = Step::kZero == 0 ? hn::Mul(dot, input.scale(0))
+                                              : hn::MulSub(dot, input.scale(0),
+                                                           hn::Mul(input_sum, splat(Step::kZero)));
+      Scaling& total = totals[v];
+      if constexpr (Step::kLayout.group > 0) {
+        const Scaling factors = step.of_group(group, v);
+        total = {hn::MulAdd(product, factors.scale, total.scale),
+                 hn::MulAdd(input_sum, factors.offset, total.offset)};
+      } else if constexpr (Step::kLayout.block > kStepTerms) {
+        total = {hn::Add(product, total.scale), hn::Add(input_sum, total.offset)};
+      } else {
+        total = {product, input_sum};
       }
     }
+  }
+}
+
+// Up to kStreams strips, a block of each in turn.
+template <Format kFormat>
+HWY_NOINLINE void multiply_row(std::span<const std::byte* const> strips, int steps, Int8Row row,
+                               float* HWY_RESTRICT sums) {
+  using Step = PackedStep<kFormat>;
+  constexpr Layout kLayout = Step::kLayout;
+  constexpr int kBlockSteps = kLayout.block > 0 ? kLayout.block / kStepTerms : 8;
+  constexpr int kBlockBytes = Step::kPlaces.step_at(kBlockSteps) - Step::kPlaces.step_at(0);
+  constexpr int kLead = kBlockBytes + 512;
+  for (int first = 0; first < steps; first += kBlockSteps) {
+    const int end = kLayout.block > 0 ? first + kBlockSteps : std::min(steps, first + kBlockSteps);
+    StreamPrefetcher<ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
+        strips, Step::kPlaces.step_at(first) + kLead);
+    float* target = sums;
+    HWY_UNROLL(1)
+    for (const std::byte* strip : strips) {
+      Scaling totals[kStripVectors] = {};
+      Step step(strip, first);
+      HWY_UNROLL(1)
+      for (InputStep input{&row, first}; input.step < end; ++input.step, step.advance()) {
+        prefetcher.advance();
+        add_packed_step(step, input, totals);
+      }
+      HWY_UNROLL(4)
+      for (int v = 0; v < kStripVectors; ++v, target += kLanes) {
+        const Scaling block = step.of_block(v);
+        const Vector sum = hn::MulAdd(totals[v].scale, block.scale, load(target));
+        store(kLayout.offsets == Offsets::kNone ? sum
+                                                : hn::MulAdd(totals[v].offset, block.offset, sum),
+              target);
+      }
+    }
+  }
+}
+
+using RowKernel = void (*)(std::span<const std::byte* const>, int, Int8Row, float*);
+
+HWY_NOINLINE inline void multiply_packed(const IntegerProduct& product, RowKernel kernel) {
+  std::fill_n(product.sums, product.strips * kStripWidth, 0.0F);
+  for (int first = 0; first < product.strips; first += kStreams) {
+    const std::byte* strips[kStreams];
+    const int count = std::min(kStreams, product.strips - first);
+    for (int i = 0; i < count; ++i) strips[i] = product.strip(first + i);
+    kernel({strips, strips + count}, product.steps(), product.rows.front(),
+           product.sums + first * kStripWidth);
   }
 }
 
@@ -72,9 +134,8 @@ struct IntegerTile {
   const Int8Row* rows;
   float* sums;
   // Each step prefetches this many bytes of each strip, for the next slab.
-  const std::byte* upcoming;
+  std::array<const std::byte*, kTileStrips> upcoming;
   int upcoming_bytes;
-  int64_t strip_bytes;
 };
 
 template <DotKind kKind, int kRows>
@@ -91,13 +152,13 @@ void multiply_integer_tile(const IntegerTile& tile) {
     }
   }
   TileStep step{tile.weights};
-  const std::byte* upcoming = tile.upcoming;
+  int upcoming = 0;
   const int64_t end = tile.first_step + tile.steps;
   for (InputStep input{rows, tile.first_step}; input.step < end; ++input.step) {
     for (int i = 0; i < tile.upcoming_bytes; i += kLineBytes) {
       HWY_UNROLL(2)
       for (int strip = 0; strip < kTileStrips; ++strip) {
-        hwy::Prefetch(upcoming + strip * tile.strip_bytes + i);
+        hwy::Prefetch(tile.upcoming[strip] + upcoming + i);
       }
     }
     upcoming += tile.upcoming_bytes;
@@ -109,8 +170,10 @@ void multiply_integer_tile(const IntegerTile& tile) {
       for (int row = 0; row < kRows; ++row) {
         HWY_UNROLL(4)
         for (int v = 0; v < kTileVectors; ++v) {
-          sums[row][v] = add_group<kKind>(dots[row][v], step.scaling(group, v), input.scale(row),
-                                          input.sum<kKind>(group, row), sums[row][v]);
+          const Scaling weights = step.scaling(group, v);
+          Vector& sum = sums[row][v];
+          if (!kKind.is_signed) sum = hn::MulAdd(weights.offset, input.sum<kKind>(group, row), sum);
+          sum = hn::MulAdd(as_floats(dots[row][v]), hn::Mul(weights.scale, input.scale(row)), sum);
         }
       }
     }
@@ -136,30 +199,25 @@ HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpack
                                            const TilesByRows& tiles) {
   auto* slab = static_cast<UnpackedStep*>(product.tile);
   const auto rows = static_cast<int>(product.rows.size());
-  const auto step_bytes = static_cast<int>(ceil_div<int64_t>(product.strip_bytes, product.steps));
+  const int depth = product.steps();
+  const auto step_bytes = static_cast<int>(ceil_div<int64_t>(product.matrix.strip_bytes(), depth));
   const int share = ceil_div(step_bytes, ceil_div(rows, kIntegerTileRows));
   for (int strip = 0; strip < product.strips; strip += kTileStrips) {
-    const std::byte* weights = product.weights + strip * product.strip_bytes;
-    for (int first = 0; first < product.steps; first += kSlabSteps) {
-      const int steps = std::min(kSlabSteps, product.steps - first);
+    for (int first = 0; first < depth; first += kSlabSteps) {
+      const int steps = std::min(kSlabSteps, depth - first);
+      IntegerTile tile{slab, first, steps, product.rows.data(), product.sums + strip * kStripWidth,
+                       {},   share};
       for (int i = 0; i < kTileStrips; ++i) {
-        unpacker(weights + i * product.strip_bytes, first, steps, slab + i, kTileStrips);
+        const std::byte* weights = product.strip(strip + i);
+        unpacker(weights, first, steps, slab + i, kTileStrips);
+        tile.upcoming[i] = first + steps < depth ? weights + (first + steps) * step_bytes
+                                                 : product.strip(strip + kTileStrips + i);
       }
-      const int64_t next = first + steps < product.steps ? int64_t{first + steps} * step_bytes
-                                                         : kTileStrips * product.strip_bytes;
-      IntegerTile tile{slab,
-                       first,
-                       steps,
-                       product.rows.data(),
-                       product.sums + strip * kStripWidth,
-                       weights + next,
-                       share,
-                       product.strip_bytes};
       for (int left = rows; left > 0; left -= kIntegerTileRows) {
         tiles[std::min(left, kIntegerTileRows) - 1](tile);
         tile.rows += kIntegerTileRows;
         tile.sums += kIntegerTileRows * kSumStride;
-        tile.upcoming += steps * share;
+        for (const std::byte*& upcoming : tile.upcoming) upcoming += steps * share;
       }
     }
   }
@@ -170,11 +228,7 @@ void multiply_integers(const IntegerProduct& product) {
   if (product.rows.size() > 1) {
     return multiply_unpacked(product, unpack<kFormat>, kTilesOf<PackedStep<kFormat>::kKind>);
   }
-  for (int strip = 0; strip < product.strips; strip += kStreams) {
-    multiply_row<kFormat>(product.weights + strip * product.strip_bytes, product.strip_bytes,
-                          std::min(kStreams, product.strips - strip), product.steps,
-                          product.rows.front(), product.sums + strip * kStripWidth);
-  }
+  multiply_packed(product, multiply_row<kFormat>);
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

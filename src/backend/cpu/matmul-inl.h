@@ -124,17 +124,21 @@ class ProductTask {
     const int columns = round_up(matrix_row % kPanelWidth + columns_, kPanelWidth);
     if (product_.takes_int8()) return multiply_int8(first_strip, columns / kStripWidth, sums);
     // A single row waits on memory alone, and four streams are faster than two.
-    const int widest = block_.rows == 1 ? 2 * kPanelWidth : kPanelWidth;
+    const int widest =
+        block_.rows == 1 && matrix.evenly_spaced(first_strip) ? 2 * kPanelWidth : kPanelWidth;
     for (int column = 0; column < columns; column += widest) {
-      const std::byte* weights = matrix.strip(block_.group, first_strip + column / kStripWidth);
+      const int strip = first_strip + column / kStripWidth;
+      const std::byte* weights = matrix.strip(block_.group, strip);
       const auto* operands = reinterpret_cast<const std::byte*>(operands_);
       for (int term = first; term < end; term += kBlockDepth) {
         // One tile prefetches just ahead of itself; several fetch all that the next ones need.
-        const int next = term + kBlockDepth < end ? term + kBlockDepth : 2 * matrix.depth + first;
-        const int upcoming =
-            block_.rows > kTileRows ? (next - term) * matrix.term_bytes : kStreamLead;
+        const int64_t next = term + kBlockDepth < end
+                                 ? kBlockDepth * matrix.term_bytes
+                                 : matrix.strip(block_.group, strip + 2) - weights +
+                                       (first - term) * matrix.term_bytes;
+        const int64_t upcoming = block_.rows > kTileRows ? next : kStreamLead;
         Tile tile{.weights = weights + term * matrix.term_bytes,
-                  .strip_bytes = matrix.strip_bytes(),
+                  .strip_bytes = matrix.strip(block_.group, strip + 1) - weights,
                   .term_bytes = matrix.term_bytes,
                   .columns = std::min(widest, columns - column),
                   .depth = std::min(kBlockDepth, end - term),
@@ -162,10 +166,10 @@ class ProductTask {
           product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
     }
     integer_kernels(matrix.format)
-        .multiply({.weights = matrix.strip(block_.group, first_strip),
-                   .strip_bytes = matrix.strip_bytes(),
+        .multiply({.matrix = matrix,
+                   .group = block_.group,
+                   .first_strip = first_strip,
                    .strips = strips,
-                   .steps = ceil_div(matrix.depth, kStepTerms),
                    .rows = {rows, rows + block_.rows},
                    .sums = sums,
                    .tile = unpacked_});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,6 +11,11 @@ namespace strait::cpu {
 // A strip holds a few rows of a matrix term by term, so that one vector load feeds many columns of
 // a product. A panel is two strips; reading them side by side gives a core two streams from memory.
 inline constexpr int kStripWidth = kPanelWidth / 2;
+
+// A quantised strip is too short for the hardware's prefetchers to get up to speed on. So strips
+// are dealt out to this many parts of their group's memory, and neighbours that are read side by
+// side form long streams.
+inline constexpr int kStreams = 4;
 
 // BF16 keeps two terms of a row together, as dot-product instructions take them. So does FP8, whose
 // pair fills a 16-bit lane.
@@ -40,7 +46,16 @@ struct PackedMatrix {
 
   int64_t strip_bytes() const { return strip_bytes_; }
   std::byte* strip(int64_t group, int index) const {
+    if (format != Format::kFloat) {
+      const int stream = index % kStreams;
+      index = stream * (strips / kStreams) + std::min(stream, strips % kStreams) + index / kStreams;
+    }
     return data + (group * strips + index) * strip_bytes();
+  }
+
+  // Whether each four strips from this one on lie at equal distances.
+  bool evenly_spaced(int first) const {
+    return format == Format::kFloat || (first % kStreams == 0 && strips % kStreams == 0);
   }
 
   std::byte* data;
