@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
 import shutil
 from contextlib import nullcontext
 
 import pytest
 import torch
 from random_models import reference_logprobs
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 # The models are too small to gain from threads, and tests run side by side.
 torch.set_num_threads(1)
@@ -15,6 +18,33 @@ torch.set_num_threads(1)
 needs_gpu = pytest.mark.skipif(
     not shutil.which("nvidia-smi") and not torch.cuda.is_available(), reason="needs a GPU"
 )
+
+
+def through_int8(x):
+    """As the CPU rounds what a matrix of integer codes multiplies."""
+    groups = x.unflatten(-1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    return ((groups / scales).round() * scales).flatten(-2)
+
+
+class RoundedInputs(TorchFunctionMode):
+    """Rounds what some modules multiply, as a kernel that quantises its input does."""
+
+    def __init__(self, modules, rounding, model):
+        super().__init__()
+        self.rounding = rounding
+        self.storages = {
+            weight.untyped_storage().data_ptr()
+            for name, weight in model.named_parameters()
+            if re.sub(r"experts\.\w+$", "experts.0.up_proj", name.removesuffix(".weight"))
+            in modules
+        }
+        assert self.storages or not modules
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is functional.linear and args[1].untyped_storage().data_ptr() in self.storages:
+            args = (self.rounding(args[0].float()).to(args[0].dtype), *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
 class Checkpoint:

@@ -1,7 +1,6 @@
 """Quantised checkpoints against transformers on the weights that they stand for."""
 
 import json
-import re
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,7 +8,7 @@ import library_writers as library
 import pytest
 import quantised_writers as writers
 import torch
-from parity import Checkpoint, needs_gpu
+from parity import Checkpoint, RoundedInputs, needs_gpu, through_int8
 from quantised_models import CHANNEL_FP8, DENSE, ON_EVERY_DEVICE, RELEASES, Release, int4
 from random_models import random_tokens, reference_logprobs
 from torch.nn import functional
@@ -22,31 +21,6 @@ CHUNK_SIZES = [512, 5, 1]
 def through_fp8(x):
     scales = (writers.group_maxima(x, 128) / 448).clamp(min=1e-30).repeat_interleave(128, -1)
     return writers.to_e4m3(x / scales).float() * scales
-
-
-def through_int8(x):
-    scales = (writers.group_maxima(x, 32) / 127).clamp(min=1e-30).repeat_interleave(32, -1)
-    return (x / scales).round() * scales
-
-
-class RoundedInputs(TorchFunctionMode):
-    """Rounds what some modules multiply, as a kernel that quantises its input does."""
-
-    def __init__(self, modules, rounding, model):
-        super().__init__()
-        self.rounding = rounding
-        self.storages = {
-            weight.untyped_storage().data_ptr()
-            for name, weight in model.named_parameters()
-            if re.sub(r"experts\.\w+$", "experts.0.up_proj", name.removesuffix(".weight"))
-            in modules
-        }
-        assert self.storages or not modules
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is functional.linear and args[1].untyped_storage().data_ptr() in self.storages:
-            args = (self.rounding(args[0].float()).to(args[0].dtype), *args[1:])
-        return function(*args, **(kwargs or {}))
 
 
 class RoundedCache(TorchFunctionMode):
