@@ -53,7 +53,7 @@ void add_choice(CLI::App& command, const std::string& name, const std::vector<st
 }
 
 void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engine) {
-  command.add_option("MODEL", model.name, "A name on the Hugging Face hub, or a folder")
+  command.add_option("MODEL", model.name, "A folder, a GGUF file, or ORG/NAME[:TAG] on the hub")
       ->required(model.name.empty())
       ->capture_default_str();
   command.option_defaults()->group("Model and engine");
