@@ -164,9 +164,9 @@ def _llama3_divisors(config):
 
 
 def _stored_name(name, hybrid):
-    layer, module, ending = re.fullmatch(
-        r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name
-    ).groups("")
+    match = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name)
+    assert match
+    layer, module, ending = match.groups("")
     stored = _MODULES[module].replace("ffn_norm", "post_attention_norm" if hybrid else "ffn_norm")
     return (f"blk.{layer}." if layer else "") + stored + ending
 

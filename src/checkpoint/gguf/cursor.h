@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -50,7 +49,7 @@ class Cursor {
   template <class Number>
   Number number() {
     Number value{};
-    std::memcpy(&value, take(sizeof(value)).data(), sizeof(value));
+    take(sizeof(value)).copy(reinterpret_cast<char*>(&value), sizeof(value));
     return value;
   }
 

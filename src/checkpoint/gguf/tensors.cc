@@ -206,9 +206,10 @@ class Translator {
     if (!layout_of(part.tensor->type().format).row_scale) return part;
     // The converter leaves out a scale of 1. Inputs are never narrowed to 4 bits.
     for (const std::string ending : {".input_scale", ".scale"}) {
-      if (!has(stored + ending)) continue;
-      const bool single = file_.at(stored_prefix_ + stored + ending).size() == 1;
-      const Tensor& tensor = take(stored + ending, {single || shape.size() < 3 ? 1 : shape[0]});
+      const std::string name = stored + ending;
+      if (!has(name)) continue;
+      const bool single = file_.at(stored_prefix_ + name).size() == 1;
+      const Tensor& tensor = take(name, {single || shape.size() < 3 ? 1 : shape[0]});
       std::vector<float> scales = tensor.floats();
       if (!std::ranges::all_of(scales, [](float x) { return std::isfinite(x) && x >= 0; })) {
         tensor.reject("has a scale that is negative or not finite");

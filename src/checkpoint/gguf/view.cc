@@ -1,5 +1,6 @@
 #include "checkpoint/gguf/view.h"
 
+#include <cstring>
 #include <stdexcept>
 
 #include "checkpoint/quote.h"
