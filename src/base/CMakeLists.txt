@@ -1,3 +1,6 @@
 add_library(strait_base STATIC coded_row.cc dtype.cc)
 target_include_directories(strait_base PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(strait_base PUBLIC fmt::fmt)
+
+# Quantising on load converts every weight, and -O2 leaves these loops scalar.
+set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS -O3)

@@ -47,7 +47,7 @@ std::optional<fs::path> gguf_path(const ModelName& model) {
   if (colon != std::string::npos && is_hub_name(repo) && !fs::exists(model.name, ignored)) {
     return fetch_snapshot({repo, model.revision, HubFiles::kGguf, model.name.substr(colon + 1)});
   }
-  const fs::path path = model.name;
+  fs::path path = model.name;
   if (gguf::is_gguf(path)) return path;
   if (fs::is_directory(path, ignored) && !fs::exists(path / "config.json", ignored) &&
       holds(path, ".gguf")) {
@@ -77,12 +77,13 @@ fs::path fetch(const ModelName& model, HubFiles files) {
   }
 }
 
-// Applies --quantization: to the tensors, or if there are none to what the config implies.
+// Applies --quantization: to the tensors, or else to those that the config implies.
 ModelFiles quantised(ModelFiles files, const ModelName& model) {
   if (model.quantisation.empty()) return files;
-  if (files.tensors) {
+  if (files.tensors && is_computable(model.quantisation)) {
     files.tensors = quantise_on_load(std::move(files.tensors), model.quantisation);
   } else {
+    files.tensors.reset();
     files.config.recipe = named_recipe(model.quantisation);
   }
   return files;

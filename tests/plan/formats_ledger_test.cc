@@ -97,6 +97,27 @@ TEST_P(FormatsLedger, Fp8ProjectionsKeepTheFusedGdnKernel) {
   }
 }
 
+TEST_P(FormatsLedger, TheGatedNormWritesFp8ForAW8A8Projection) {
+  const Schedule schedule = fp8_schedule(/*fp8_input=*/true, /*split=*/false);
+  for (const StepShape& shape : kShapes) {
+    const Ledger ledger = make_ledger(schedule, shape);
+    const std::vector<LedgerEntry> copies = ending_in(ledger, "gdn.normed.fp8");
+    const LedgerEntry normed = ending_in(ledger, "gdn.normed").at(0);
+    EXPECT_EQ(normed.dtype, DType::kBF16);
+    if (device() == Device::kCpu || shape.rows() == 1) {
+      EXPECT_THAT(copies, testing::IsEmpty());
+      continue;
+    }
+    const LedgerEntry& copy = copies.at(0);
+    EXPECT_EQ(copy.dtype, DType::kFP8);
+    EXPECT_EQ(copy.kernel, shape.long_rows > 0 ? "gdn_step+gated_norm" : "gdn_step");
+    EXPECT_EQ(copy.bytes_written, shape.rows() * copy.shape.at(1));
+    EXPECT_EQ(copy.bytes_read, copy.bytes_written);
+    EXPECT_EQ(normed.bytes_written, 0);
+    EXPECT_EQ(ending_in(ledger, "gdn.out").at(0).kernel, "matmul_fp8");
+  }
+}
+
 TEST_P(FormatsLedger, EveryFormatHasTheActivationDtypesOfBf16) {
   for (const FormatInfo& format : std::span(kFormats).subspan(1)) {
     SCOPED_TRACE(format.name);
@@ -114,7 +135,7 @@ TEST_P(FormatsLedger, F32NormWeightsWidenNoActivation) {
   auto floats = std::make_unique<FakeCheckpoint>(model());
   for (const char* part : {"norm", "conv1d", "A_log", "dt_bias"})
     floats->set_dtype(part, DType::kF32);
-  const auto source = quantise_on_load(std::move(floats), "q4_k");
+  const auto source = quantise_on_load(std::move(floats), "q8_0");
   const Schedule schedule =
       schedule_of(model(), device(), Keep::kNothing, DType::kBF16, source.get());
   const Ledger decode = make_ledger(schedule, kOneRow);

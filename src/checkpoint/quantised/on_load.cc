@@ -136,8 +136,7 @@ class QuantisedOnLoad final : public TensorSource {
     const auto quantiser = std::make_shared<Quantiser>(*floats_, name);
     matrices_[name] = {info, [quantiser, format = info.format](const CodedRows& rows) {
                          if (format == Format::kQ8_0) return quantiser->to_q8_0(rows);
-                         if (format == Format::kFp8Block) return quantiser->to_fp8_blocks(rows);
-                         throw std::logic_error("a format that is only described was read");
+                         quantiser->to_fp8_blocks(rows);
                        }};
   }
 
@@ -177,9 +176,13 @@ std::shared_ptr<const Recipe> named_recipe(std::string_view name) {
   return recipe;
 }
 
-void check_computable(std::string_view name) {
+bool is_computable(std::string_view name) {
   const Format format = named_format(name);
-  if (format == Format::kFp8Block || format == Format::kQ8_0) return;
+  return format == Format::kFp8Block || format == Format::kQ8_0;
+}
+
+void check_computable(std::string_view name) {
+  if (is_computable(name)) return;
   fail(
       "--quantization {} is only for --load-format dummy and inspect; use fp8 or q8_0, or a "
       "release in that format",
@@ -188,6 +191,7 @@ void check_computable(std::string_view name) {
 
 std::unique_ptr<TensorSource> quantise_on_load(std::unique_ptr<TensorSource> floats,
                                                std::string_view name) {
+  check_computable(name);
   const Format format = named_format(name);
   const std::shared_ptr<const Recipe> recipe = named_recipe(name);
   std::vector<std::pair<std::string, TensorInfo>> chosen;

@@ -14,7 +14,8 @@ class Recipe;
 // recipe, so the format with a scale for each row goes by "fp8_channel". Throws for any other name.
 std::shared_ptr<const Recipe> named_recipe(std::string_view name);
 
-// Throws unless quantise_on_load() can compute this format, and not merely describe it.
+// Whether quantise_on_load() takes this name. The other formats are only for dummy weights.
+bool is_computable(std::string_view name);
 void check_computable(std::string_view name);
 
 // The tensors of `floats` under named_recipe(). A source that has that format already is returned

@@ -124,7 +124,7 @@ Rule modelopt_rule(const JsonObject& json, const std::string& modules) {
 
 void read_modelopt(const JsonObject& outer, Recipe& recipe) {
   const JsonObject json = outer.object("quantization").value_or(outer);
-  if (const auto layers = json.object("quantized_layers")) {
+  if (const auto layers = json.object("quantized_layers"); layers && !layers->keys().empty()) {
     for (const std::string& module : layers->keys()) {
       recipe.add(module, modelopt_rule(member(*layers, module), quote(module)));
     }
