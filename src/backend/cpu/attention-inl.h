@@ -114,7 +114,7 @@ class Attention {
 
  private:
   static constexpr bool kFp8 = std::is_same_v<Cached, Fp8>;
-  using Layout = std::conditional_t<kFp8, Fp8PairLayout, LayoutFor<T, T>>;
+  using Layout = LayoutFor<T, std::conditional_t<kFp8, F16, T>>;
   using Operand = Layout::Operand;
   static constexpr int kLeastPartPages = 2;
 
@@ -164,11 +164,25 @@ class Attention {
   // What turns the tiles' sums into those of the numbers that were cached.
   static float restoring(float scale) { return kFp8 ? scale * kFp8Shortfall : 1; }
 
-  static float as_in_tiles(Cached element) {
+  static void multiply(Tile tile, int rows) {
     if constexpr (kFp8) {
-      return fp8_to_float(static_cast<uint8_t>(element)) / kFp8Shortfall;
+      HWY_ALIGN F16 halves[kBlockDepth * kPanelWidth];
+      // A narrow panel's last term is read as wide as any other.
+      const int count = (tile.depth - 1) * tile.term_bytes + kPanelWidth;
+      constexpr hn::Repartition<int16_t, Floats> kWords;
+      HWY_UNROLL(4)
+      for (int i = 0; i < count; i += 2 * kLanes) {
+        hn::Store(load_fp8_as_f16(kWords, static_cast<const int8_t*>(tile.weights) + i), kWords,
+                  reinterpret_cast<int16_t*>(halves) + i);
+      }
+      tile.upcoming +=
+          reinterpret_cast<intptr_t>(tile.weights) - reinterpret_cast<intptr_t>(halves);
+      tile.weights = halves;
+      tile.strip_bytes *= sizeof(F16);
+      tile.term_bytes *= sizeof(F16);
+      multiply_rows<Layout>(tile, rows);
     } else {
-      return to_float(element);
+      multiply_rows<Layout>(tile, rows);
     }
   }
 
@@ -243,7 +257,7 @@ class Attention {
         tile.sums = sums + element;
         tile.sum_stride = stride_;
         tile.resume = true;
-        multiply_rows<Layout>(tile, queries.count);
+        multiply(tile, queries.count);
       }
     }
   }
@@ -260,13 +274,15 @@ class Attention {
         tile.sums = scores + token;
         tile.sum_stride = kPageTokens;
         tile.resume = term > 0;
-        multiply_rows<Layout>(tile, queries.count);
+        multiply(tile, queries.count);
       }
     }
-    for (int i = 0; depth < size_ && i < queries.count; ++i) {
-      const float last = to_float(head_of(q_, queries, i)[depth]);
-      for (int token = 0; token < tokens; ++token) {
-        scores[i * kPageTokens + token] += last * as_in_tiles(page.unpaired_keys()[token]);
+    if constexpr (HeadPage<Cached>::kTogether == 2) {
+      for (int i = 0; depth < size_ && i < queries.count; ++i) {
+        const float last = to_float(head_of(q_, queries, i)[depth]);
+        for (int token = 0; token < tokens; ++token) {
+          scores[i * kPageTokens + token] += last * to_float(page.unpaired_keys()[token]);
+        }
       }
     }
   }

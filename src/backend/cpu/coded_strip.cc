@@ -32,15 +32,14 @@ void pack_integers(const uint8_t* codes, int row, std::byte* lines) {
   }
 }
 
-void pack_pairs(const uint8_t* codes, int row, std::byte* lines) {
-#pragma GCC unroll 16
-  for (int term = 0; term < kStepTerms; term += 2) {
-    std::memcpy(lines + term * kStripWidth + 2 * row, codes + term, 2);
-  }
+void pack_fp8(const uint8_t* codes, int row, std::byte* lines) {
+#pragma GCC unroll 32
+  for (int term = 0; term < kStepTerms; ++term)
+    lines[fp8_index(row, term)] = std::byte{codes[term]};
 }
 
 CodePacker packer_of(const Layout& layout) {
-  if (layout.codes == Codes::kE4M3) return pack_pairs;
+  if (layout.codes == Codes::kE4M3) return pack_fp8;
   static constexpr std::array<CodePacker, 9> kByBits = {
       nullptr,          nullptr,          pack_integers<2>, pack_integers<3>, pack_integers<4>,
       pack_integers<5>, pack_integers<6>, nullptr,          pack_integers<8>};

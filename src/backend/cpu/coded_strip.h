@@ -10,6 +10,7 @@ namespace strait::cpu {
 
 // A quad is four terms of each of a strip's rows, a byte each: the operand of a dot product.
 inline constexpr int kQuadBytes = 4 * kStripWidth;
+inline constexpr int kPanelStrips = kPanelWidth / kStripWidth;
 inline constexpr int kStepQuads = kStepTerms / 4;
 
 // Where things lie in a strip of a quantised matrix. It has the bytes of kStripWidth packed rows,
@@ -20,8 +21,7 @@ inline constexpr int kStepQuads = kStepTerms / 4;
 //   step:   group scales of each group, group offsets, codes
 //
 // Integer codes fill `bits` lines of kQuadBytes. Byte i of each line, low line first, forms a
-// stream of bits that has the code for byte i of each quad in turn. FP8 codes lie in pairs, as BF16
-// does.
+// stream of bits that has the code for byte i of each quad in turn. For FP8 see fp8_index().
 struct CodedStrip {
   Layout layout;
 
@@ -53,6 +53,22 @@ struct CodedStrip {
     if (layout.block == 0) return 0;
     return step_at(step - step % (layout.block / kStepTerms)) - block_header();
   }
+};
+
+// Where an FP8 code lies among a step's. A line has four terms: in the low bytes of its 16-bit
+// words the first two, and in the high bytes the last two.
+constexpr int fp8_index(int row, int term) {
+  return term / 4 * kQuadBytes + 2 * (term % 2 * kStripWidth + row) + term / 2 % 2;
+}
+
+// Consecutive strips of one group of a matrix, in whole panels.
+struct Strips {
+  const PackedMatrix& matrix;
+  int group;
+  int first;
+  int count;
+
+  const std::byte* operator[](int index) const { return matrix.strip(group, first + index); }
 };
 
 // Packs kStripWidth consecutive CodedRows.

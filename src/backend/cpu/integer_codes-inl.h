@@ -76,9 +76,9 @@ class PackedStep {
   HWY_INLINE Scaling of_group(int group, int vector) const {
     const std::byte* bytes = step_ + group * kStripWidth + vector * kLanes;
     if constexpr (kLayout.group_scales == GroupScales::kE4M3) {
-      constexpr hn::Rebind<int8_t, Floats> kNarrow;
-      const auto codes = hn::LoadU(kNarrow, reinterpret_cast<const int8_t*>(bytes));
-      return {widen_fp8(hn::ShiftLeft<7>(hn::PromoteTo(Fp8Words(), codes))), zeros()};
+      const auto halves =
+          load_fp8_as_f16(hn::Rebind<int16_t, Floats>(), reinterpret_cast<const int8_t*>(bytes));
+      return {hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<F16, Floats>(), halves)), zeros()};
     } else if constexpr (kLayout.group_scales == GroupScales::kNibbles) {
       const Ints both = widen<uint8_t>(bytes);
       return {as_floats(hn::And(both, hn::Set(kInts, 15))), as_floats(hn::ShiftRight<4>(both))};

@@ -8,7 +8,6 @@ inline constexpr hn::Repartition<int16_t, Floats> kShorts;
 inline constexpr hn::Repartition<int32_t, Floats> kInts;
 using Bytes = hn::Vec<decltype(kBytes)>;
 using Ints = hn::Vec<decltype(kInts)>;
-inline constexpr int kStripVectors = kStripWidth / kLanes;
 
 // VNNI sums four products of unsigned and signed bytes, and NEON four of signed bytes. Older x86
 // processors sum only pairs, into 16 bits.

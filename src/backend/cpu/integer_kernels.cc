@@ -18,6 +18,7 @@
 
 HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/vectors-inl.h"
+#include "backend/cpu/streams-inl.h"
 #include "backend/cpu/integer_dot-inl.h"
 #include "backend/cpu/integer_codes-inl.h"
 #include "backend/cpu/integer_matmul-inl.h"

@@ -24,16 +24,12 @@ struct Int8Row {
 
 // sums[row][column] = the product of a row of input and a row of these strips.
 struct IntegerProduct {
-  const PackedMatrix& matrix;
-  int group;
-  int first_strip;
-  int strips;  // whole panels
+  Strips strips;
   std::span<const Int8Row> rows;
   float* sums;  // rows are kSumStride apart
   void* tile;   // kWeightTileFloats of room
 
-  const std::byte* strip(int index) const { return matrix.strip(group, first_strip + index); }
-  int steps() const { return ceil_div(matrix.depth, kStepTerms); }
+  int steps() const { return ceil_div(strips.matrix.depth, kStepTerms); }
 };
 
 struct IntegerKernels {

@@ -3,29 +3,6 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-// Prefetches kStreams strips in turn, however the arithmetic goes through them: memory is fastest
-// when the requests of several streams are interleaved finely.
-template <int kBytes>
-class StreamPrefetcher {
- public:
-  // There are two strips or four.
-  HWY_INLINE StreamPrefetcher(std::span<const std::byte* const> strips, int64_t offset)
-      : a_(strips[0] + offset),
-        b_(strips[1] + offset),
-        c_(strips.end()[-2] + offset),
-        d_(strips.end()[-1] + offset) {}
-
-  HWY_INLINE void advance() {
-    HWY_UNROLL(9)
-    for (int i = 0; i < kBytes; i += kLineBytes) hwy::Prefetch(a_ + i);
-    a_ = std::exchange(b_, std::exchange(c_, std::exchange(d_, a_ + kBytes)));
-  }
-
- private:
-  static_assert(kStreams == 4);
-  const std::byte *a_, *b_, *c_, *d_;
-};
-
 // Adds a step's products to what its block's scale and offset will multiply.
 template <class Step>
 HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
@@ -56,24 +33,23 @@ HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
   }
 }
 
-// Up to kStreams strips, a block of each in turn.
+// A block of each strip in turn.
 template <Format kFormat>
-HWY_NOINLINE void multiply_row(std::span<const std::byte* const> strips, int steps, Int8Row row,
-                               float* HWY_RESTRICT sums) {
+HWY_NOINLINE void multiply_row(Streams streams, int steps, Int8Row row, float* HWY_RESTRICT sums) {
   using Step = PackedStep<kFormat>;
   constexpr Layout kLayout = Step::kLayout;
   constexpr int kBlockSteps = kLayout.block > 0 ? kLayout.block / kStepTerms : 8;
   constexpr int kBlockBytes = Step::kPlaces.step_at(kBlockSteps) - Step::kPlaces.step_at(0);
-  constexpr int kLead = kBlockBytes + 512;
+  constexpr int kLead = kBlockBytes + kPackedLead;
   for (int first = 0; first < steps; first += kBlockSteps) {
     const int end = kLayout.block > 0 ? first + kBlockSteps : std::min(steps, first + kBlockSteps);
     StreamPrefetcher<ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
-        strips, Step::kPlaces.step_at(first) + kLead);
+        streams, Step::kPlaces.step_at(first) + kLead);
     float* target = sums;
     HWY_UNROLL(1)
-    for (const std::byte* strip : strips) {
+    for (int strip = 0; strip < streams.count; ++strip) {
       Scaling totals[kStripVectors] = {};
-      Step step(strip, first);
+      Step step(streams[strip], first);
       HWY_UNROLL(1)
       for (InputStep input{&row, first}; input.step < end; ++input.step, step.advance()) {
         prefetcher.advance();
@@ -91,15 +67,12 @@ HWY_NOINLINE void multiply_row(std::span<const std::byte* const> strips, int ste
   }
 }
 
-using RowKernel = void (*)(std::span<const std::byte* const>, int, Int8Row, float*);
+using RowKernel = void (*)(Streams, int steps, Int8Row, float* sums);
 
 HWY_NOINLINE inline void multiply_packed(const IntegerProduct& product, RowKernel kernel) {
-  std::fill_n(product.sums, product.strips * kStripWidth, 0.0F);
-  for (int first = 0; first < product.strips; first += kStreams) {
-    const std::byte* strips[kStreams];
-    const int count = std::min(kStreams, product.strips - first);
-    for (int i = 0; i < count; ++i) strips[i] = product.strip(first + i);
-    kernel({strips, strips + count}, product.steps(), product.rows.front(),
+  std::fill_n(product.sums, product.strips.count * kStripWidth, 0.0F);
+  for (int first = 0; first < product.strips.count; first += kStreams) {
+    kernel({product.strips, first}, product.steps(), product.rows.front(),
            product.sums + first * kStripWidth);
   }
 }
@@ -200,18 +173,19 @@ HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpack
   auto* slab = static_cast<UnpackedStep*>(product.tile);
   const auto rows = static_cast<int>(product.rows.size());
   const int depth = product.steps();
-  const auto step_bytes = static_cast<int>(ceil_div<int64_t>(product.matrix.strip_bytes(), depth));
+  const auto step_bytes =
+      static_cast<int>(ceil_div<int64_t>(product.strips.matrix.strip_bytes(), depth));
   const int share = ceil_div(step_bytes, ceil_div(rows, kIntegerTileRows));
-  for (int strip = 0; strip < product.strips; strip += kTileStrips) {
+  for (int strip = 0; strip < product.strips.count; strip += kTileStrips) {
     for (int first = 0; first < depth; first += kSlabSteps) {
       const int steps = std::min(kSlabSteps, depth - first);
       IntegerTile tile{slab, first, steps, product.rows.data(), product.sums + strip * kStripWidth,
                        {},   share};
       for (int i = 0; i < kTileStrips; ++i) {
-        const std::byte* weights = product.strip(strip + i);
+        const std::byte* weights = product.strips[strip + i];
         unpacker(weights, first, steps, slab + i, kTileStrips);
         tile.upcoming[i] = first + steps < depth ? weights + (first + steps) * step_bytes
-                                                 : product.strip(strip + kTileStrips + i);
+                                                 : product.strips[strip + kTileStrips + i];
       }
       for (int left = rows; left > 0; left -= kIntegerTileRows) {
         tiles[std::min(left, kIntegerTileRows) - 1](tile);

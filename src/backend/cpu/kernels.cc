@@ -23,7 +23,9 @@
 
 HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/vectors-inl.h"
+#include "backend/cpu/streams-inl.h"
 #include "backend/cpu/tiles-inl.h"
+#include "backend/cpu/fp8-inl.h"
 #include "backend/cpu/quantised-inl.h"
 #include "backend/cpu/matmul-inl.h"
 #include "backend/cpu/rowwise-inl.h"

@@ -122,57 +122,52 @@ class ProductTask {
     const PackedMatrix& matrix = product_.matrix;
     const int first_strip = matrix_row / kPanelWidth * 2;
     const int columns = round_up(matrix_row % kPanelWidth + columns_, kPanelWidth);
-    if (product_.takes_int8()) return multiply_int8(first_strip, columns / kStripWidth, sums);
+    if (matrix.format != Format::kFloat) {
+      return multiply_quantised({matrix, block_.group, first_strip, columns / kStripWidth}, first,
+                                end, sums);
+    }
     // A single row waits on memory alone, and four streams are faster than two.
-    const int widest =
-        block_.rows == 1 && matrix.evenly_spaced(first_strip) ? 2 * kPanelWidth : kPanelWidth;
+    const int widest = block_.rows == 1 ? 2 * kPanelWidth : kPanelWidth;
     for (int column = 0; column < columns; column += widest) {
-      const int strip = first_strip + column / kStripWidth;
-      const std::byte* weights = matrix.strip(block_.group, strip);
+      const std::byte* weights = matrix.strip(block_.group, first_strip + column / kStripWidth);
       const auto* operands = reinterpret_cast<const std::byte*>(operands_);
       for (int term = first; term < end; term += kBlockDepth) {
         // One tile prefetches just ahead of itself; several fetch all that the next ones need.
-        const int64_t next = term + kBlockDepth < end
-                                 ? kBlockDepth * matrix.term_bytes
-                                 : matrix.strip(block_.group, strip + 2) - weights +
-                                       (first - term) * matrix.term_bytes;
-        const int64_t upcoming = block_.rows > kTileRows ? next : kStreamLead;
-        Tile tile{.weights = weights + term * matrix.term_bytes,
-                  .strip_bytes = matrix.strip(block_.group, strip + 1) - weights,
-                  .term_bytes = matrix.term_bytes,
-                  .columns = std::min(widest, columns - column),
-                  .depth = std::min(kBlockDepth, end - term),
-                  .operands = operands,
-                  .sums = sums + column,
-                  .sum_stride = kSumStride,
-                  .resume = term > 0,
-                  .upcoming = upcoming};
-        if (matrix.format == Format::kFloat) {
-          multiplier_.multiply(tile, block_.rows);
-        } else {
-          tile.weights = weights;
-          multiply_quantised(matrix.format, term, tile, block_.rows, unpacked_);
-        }
+        const int next = term + kBlockDepth < end ? term + kBlockDepth : 2 * matrix.depth + first;
+        const int upcoming =
+            block_.rows > kTileRows ? (next - term) * matrix.term_bytes : kStreamLead;
+        multiplier_.multiply({.weights = weights + term * matrix.term_bytes,
+                              .strip_bytes = matrix.strip_bytes(),
+                              .term_bytes = matrix.term_bytes,
+                              .columns = std::min(widest, columns - column),
+                              .depth = std::min(kBlockDepth, end - term),
+                              .operands = operands,
+                              .sums = sums + column,
+                              .sum_stride = kSumStride,
+                              .resume = term > 0,
+                              .upcoming = upcoming},
+                             block_.rows);
         operands += block_.rows * kOperandStride * multiplier_.operand_bytes;
       }
     }
   }
 
-  void multiply_int8(int first_strip, int strips, float* sums) const {
+  void multiply_quantised(const Strips& strips, int first, int end, float* sums) const {
     const PackedMatrix& matrix = product_.matrix;
-    Int8Row rows[kBlockRows];
-    for (int row = 0; row < block_.rows; ++row) {
-      rows[row] =
-          product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
+    if (product_.takes_int8()) {
+      Int8Row rows[kBlockRows];
+      for (int row = 0; row < block_.rows; ++row) {
+        rows[row] =
+            product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
+      }
+      return integer_kernels(matrix.format)
+          .multiply({strips, {rows, rows + block_.rows}, sums, unpacked_});
     }
-    integer_kernels(matrix.format)
-        .multiply({.matrix = matrix,
-                   .group = block_.group,
-                   .first_strip = first_strip,
-                   .strips = strips,
-                   .rows = {rows, rows + block_.rows},
-                   .sums = sums,
-                   .tile = unpacked_});
+    // Its sums have another order than the tiles', which f32's results must not depend on.
+    const bool row_kernel = std::is_same_v<T, BF16> && block_.rows == 1 &&
+                            end - first == matrix.depth && matrix.depth % kFp8Terms == 0;
+    if (row_kernel) return multiply_fp8_row(strips, operands_, sums, unpacked_);
+    multiply_staged(strips, first, end, block_.rows, operands_, sums, unpacked_);
   }
 
   void add_bias(int matrix_row, float* sums) const {

@@ -17,11 +17,8 @@ inline constexpr int kStripWidth = kPanelWidth / 2;
 // side form long streams.
 inline constexpr int kStreams = 4;
 
-// BF16 keeps two terms of a row together, as dot-product instructions take them. So does FP8, whose
-// pair fills a 16-bit lane.
-constexpr int terms_together(DType dtype) {
-  return dtype == DType::kBF16 || dtype == DType::kFP8 ? 2 : 1;
-}
+// BF16 keeps two terms of a row together, as dot-product instructions take them.
+constexpr int terms_together(DType dtype) { return dtype == DType::kBF16 ? 2 : 1; }
 
 // Where element (row, term) lies among `width` rows that are stored term by term.
 constexpr int64_t interleaved_index(DType dtype, int row, int term, int width) {
@@ -40,7 +37,7 @@ struct PackedMatrix {
         rows(weight.rows),
         depth(round_up(weight.columns, 2)),
         strips(round_up(weight.rows, kPanelWidth) / kStripWidth),
-        term_bytes(kStripWidth * (weight.quantised() ? 1 : size_of(dtype))),
+        term_bytes(kStripWidth * size_of(dtype)),
         strip_bytes_(weight.quantised() ? cpu_weight_bytes(weight) / weight.groups / strips
                                         : int64_t{depth} * term_bytes) {}
 
@@ -51,11 +48,6 @@ struct PackedMatrix {
       index = stream * (strips / kStreams) + std::min(stream, strips % kStreams) + index / kStreams;
     }
     return data + (group * strips + index) * strip_bytes();
-  }
-
-  // Whether each four strips from this one on lie at equal distances.
-  bool evenly_spaced(int first) const {
-    return format == Format::kFloat || (first % kStreams == 0 && strips % kStreams == 0);
   }
 
   std::byte* data;

@@ -50,13 +50,19 @@ HWY_INLINE void store(Vector values, T* target) {
 }
 
 // An FP8 number becomes an F16, subnormals included, when its sign is put in bit 15 and the rest in
-// bits 13 to 7. That F16 is smaller by kFp8Shortfall. The words' other bits are ignored.
-using Fp8Words = hn::Rebind<int16_t, Floats>;
+// bits 13 to 7. That F16 is smaller by this factor.
 inline constexpr float kFp8Shortfall = 256;
 
-HWY_INLINE Vector widen_fp8(hn::Vec<Fp8Words> words) {
-  const auto kept = hn::And(words, hn::Set(Fp8Words(), static_cast<int16_t>(0xBF80)));
-  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<F16, Floats>(), kept));
+// Takes words that have those bits in place, and clears the others.
+template <class Words>
+HWY_INLINE hn::Vec<Words> fp8_as_f16(Words tag, hn::Vec<Words> words) {
+  return hn::And(words, hn::Set(tag, static_cast<int16_t>(0xBF80)));
+}
+
+template <class Words>
+HWY_INLINE hn::Vec<Words> load_fp8_as_f16(Words tag, const int8_t* codes) {
+  const auto extended = hn::PromoteTo(tag, hn::LoadU(hn::Rebind<int8_t, Words>(), codes));
+  return fp8_as_f16(tag, hn::ShiftLeft<7>(extended));
 }
 
 template <class T>
