@@ -1,7 +1,4 @@
-"""Time Strait and llama.cpp in turns on the same cores, and print the medians.
-
-Both models need the same shapes and weight format; their values do not matter.
-"""
+"""Time Strait and llama.cpp in turns on the same cores and file, and print the medians."""
 
 import argparse
 import json
@@ -25,7 +22,7 @@ def run(command: list[str | int]) -> bytes:
 
 def time_strait(options: argparse.Namespace, length: int) -> Rates:
     output = run(
-        [options.strait, "bench", options.model, "--load-format", "dummy", "--device", "cpu"]
+        [options.strait, "bench", options.gguf, "--device", "cpu"]
         + ["--threads", options.threads, "--input-len", length, "--output-len", options.output_len]
         + ["--repeats", 1, "--json"]
     )
@@ -42,8 +39,7 @@ def time_llama_cpp(options: argparse.Namespace, length: int) -> Rates:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a config.json or a model's folder, for Strait")
-    parser.add_argument("--gguf", required=True, help="the same model, for llama.cpp")
+    parser.add_argument("gguf", help="the model")
     parser.add_argument("--llama-bench", required=True, help="built for this processor")
     parser.add_argument("--strait", default="build/bin/strait")
     parser.add_argument("--threads", type=int, default=2)

@@ -12,10 +12,28 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-FORMATS = (
-    "bf16 fp8_channel fp8_block nvfp4 mxfp4 int4_g128 int4_g32 int4_g32_f16 q8_0 q4_0 q4_1 q5_0 q5_1 "
-    "q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs"
-).split()
+FORMATS = [
+    "bf16",
+    "fp8_channel",
+    "fp8_block",
+    "nvfp4",
+    "mxfp4",
+    "int4_g128",
+    "int4_g32",
+    "int4_g32_f16",
+    "q8_0",
+    "q4_0",
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q2_k",
+    "q3_k",
+    "q4_k",
+    "q5_k",
+    "q6_k",
+    "iq4_nl",
+    "iq4_xs",
+]
 
 # Hidden size, FFN width and prompt length.
 SIZES = {"cpu": (2048, 65536, 96), "cuda": (8192, 65536, 4096)}

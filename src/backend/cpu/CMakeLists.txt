@@ -5,9 +5,9 @@ add_library(strait_cpu STATIC coded_strip.cc cpu_backend.cc host.cc integer_kern
 target_link_libraries(strait_cpu PUBLIC strait_plan PRIVATE hwy::hwy Threads::Threads)
 
 # Every instruction set compiles all the kernels again, so only those that differ for them stay:
-# AVX2, AVX-512 with and without BF16 dot products, and NEON.
+# AVX2, AVX-512 with and without BF16 dot products, and NEON with and without dot products.
 target_compile_definitions(strait_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_NEON_BF16|HWY_NEON)")
+  "HWY_DISABLED_TARGETS=(HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_NEON)")
 set(kernel_options -ffp-contract=off)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernel_options -march=haswell -maes -mtune=generic)

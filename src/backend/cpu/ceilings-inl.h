@@ -59,7 +59,19 @@ double multiply_rate(Pool& pool) {
   return 2.0 * tasks * kRepeats * kTileRows * kPanelWidth * kBlockDepth / seconds;
 }
 
-inline Ceilings ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype) {
+inline double int8_rate(Pool& pool) {
+  constexpr int kRepeats = 50000;
+  const int tasks = 8 * pool.threads();
+  const double seconds = best_seconds(pool, tasks, [](int, int) { repeat_int8_dots(kRepeats); });
+  return static_cast<double>(repeat_int8_dots(1)) * kRepeats * tasks / seconds;
+}
+
+inline Ceilings ceilings(Pool& pool, std::span<const std::byte> memory, const Plan& plan) {
+  const DType dtype = plan.dtype;
+  if (dtype == DType::kBF16 &&
+      std::ranges::any_of(plan.weights, has_integer_codes, &Weight::format)) {
+    return {read_rate(pool, memory), int8_rate(pool)};
+  }
   const double plain = multiply_rate<PlainLayout<float>>(pool);
   return {read_rate(pool, memory),
           dtype == DType::kBF16 ? std::max(plain, multiply_rate<Bf16Layout>(pool)) : plain};

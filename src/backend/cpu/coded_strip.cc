@@ -20,8 +20,8 @@ void pack_integers(const uint8_t* codes, int row, std::byte* lines) {
   for (int index = 0; index < kStepQuads; ++index) {
     uint32_t quad = 0;
     std::memcpy(&quad, codes + 4 * index, 4);
-    const int line = index * kBits / 8;
-    const int shift = index * kBits % 8;
+    const int line = first_bit(kBits, index) / 8;
+    const int shift = first_bit(kBits, index) % 8;
     const int fitting = std::min(kBits, 8 - shift);
     words[line] |= (quad & kEachByte * ((1 << fitting) - 1)) << shift;
     if (fitting < kBits) words[line + 1] |= quad >> fitting & kEachByte * (0xFF >> fitting);

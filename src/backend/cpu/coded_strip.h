@@ -21,7 +21,8 @@ inline constexpr int kStepQuads = kStepTerms / 4;
 //   step:   group scales of each group, group offsets, codes
 //
 // Integer codes fill `bits` lines of kQuadBytes. Byte i of each line, low line first, forms a
-// stream of bits that has the code for byte i of each quad in turn. For FP8 see fp8_index().
+// stream of bits that has the code for byte i of each quad: see first_bit(). For FP8 see
+// fp8_index().
 struct CodedStrip {
   Layout layout;
 
@@ -54,6 +55,9 @@ struct CodedStrip {
     return step_at(step - step % (layout.block / kStepTerms)) - block_header();
   }
 };
+
+// Where a quad's code starts in its stream of bits. The two halves of a step take turns.
+constexpr int first_bit(int bits, int quad) { return bits * (quad % 4 * 2 + quad / 4); }
 
 // Where an FP8 code lies among a step's. A line has four terms: in the low bytes of its 16-bit
 // words the first two, and in the high bytes the last two.

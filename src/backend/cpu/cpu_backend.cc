@@ -61,7 +61,7 @@ class CpuBackend final : public Backend {
   }
 
   Ceilings measure_ceilings() override {
-    return cpu::measure_ceilings(pool_, {weights_.data(), weights_.size()}, schedule_.plan.dtype);
+    return cpu::measure_ceilings(pool_, {weights_.data(), weights_.size()}, schedule_.plan);
   }
 
   void read_arena(int64_t offset, std::span<std::byte> target) override {

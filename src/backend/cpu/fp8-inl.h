@@ -28,7 +28,9 @@ HWY_INLINE Vector fp8_scales(const std::byte* block, int row) {
 HWY_INLINE void add_fp8_block(const F16* halves, const float* x, const std::byte* scales,
                               const std::byte* next_codes, F16* next_halves,
                               StreamPrefetcher<kQuadBytes>& prefetcher, float* out) {
-  Vector sums[4][kStripVectors] = {};
+  Vector sums[4][kStripVectors];
+  HWY_UNROLL(16)
+  for (int i = 0; i < 4 * kStripVectors; ++i) sums[i / kStripVectors][i % kStripVectors] = zeros();
   HWY_UNROLL(4)
   for (int64_t first = 0; first < kFp8Bytes; first += kQuadBytes, x += 4) {
     prefetcher.advance();

@@ -4,6 +4,9 @@ namespace strait::cpu::HWY_NAMESPACE {
 
 // weight = scale * byte + offset, for a vector of rows.
 struct Scaling {
+  HWY_INLINE Scaling() : scale(zeros()), offset(zeros()) {}
+  HWY_INLINE Scaling(Vector scale, Vector offset) : scale(scale), offset(offset) {}
+
   Vector scale;
   Vector offset;
 };
@@ -23,6 +26,7 @@ class PackedStep {
   static constexpr CodedStrip kPlaces{kLayout};
   static constexpr bool kE2M1 = kLayout.codes == Codes::kE2M1;
   static constexpr bool kWholeByte = kLayout.bits == 8 || kLayout.codes == Codes::kIq4;
+  static constexpr bool kNegatable = kLayout.bits < 8;
   // E2M1 is doubled, which gives integers from -12 to 12.
   static constexpr DotKind kKind =
       dot_kind(kLayout.group == 16 ? 16 : kStepTerms, kWholeByte ? 255
@@ -40,8 +44,8 @@ class PackedStep {
   HWY_INLINE void advance() { step_ += kPlaces.step_bytes(); }
 
   HWY_INLINE Bytes quad(int index, int vector) const {
-    const int line = index * kLayout.bits / 8;
-    const int shift = index * kLayout.bits % 8;
+    const int line = first_bit(kLayout.bits, index) / 8;
+    const int shift = first_bit(kLayout.bits, index) % 8;
     const int fitting = std::min(kLayout.bits, 8 - shift);
     auto bits = hn::ShiftRightSame(words(line, vector), shift);
     if (fitting < 8) bits = hn::And(bits, low_bits(fitting));
@@ -100,6 +104,34 @@ class PackedStep {
     if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero));
     return result;
   }
+
+  // For 2-bit codes, which come from memory faster than quad() and of_group() can decode them. Its
+  // dot products have the group's scale applied, and are four times too large.
+  struct Quadrupled {
+    const PackedStep& step;
+
+    // The second group's codes are masked where they lie.
+    HWY_INLINE Bytes quad(int index, int vector) const {
+      const auto nibbles = hn::ShiftRightSame(step.words(index % 4 / 2, vector), index % 2 * 4);
+      return hn::BitCast(kBytes, hn::And(nibbles, hn::Set(kWords, index < 4 ? 0x0303 : 0x0C0C)));
+    }
+    HWY_INLINE auto pair_factors(int group, int vector) const {
+      const auto scales =
+          hn::And(hn::BitCast(kShorts, in_both_words(group, vector)), hn::Set(kShorts, 15));
+      return group == 0 ? hn::ShiftLeft<2>(scales) : scales;
+    }
+    HWY_INLINE Vector group_offset(int group, int vector) const {
+      return as_floats(hn::ShiftRight<20>(in_both_words(group, vector)));
+    }
+    HWY_INLINE Ints in_both_words(int group, int vector) const {
+      static_assert(kLayout.group_scales == GroupScales::kNibbles);
+      const Ints rows = hn::Mul(hn::Iota(kInts, vector * kLanes), hn::Set(kInts, 0x10001));
+      const auto* bytes = reinterpret_cast<const uint8_t*>(step.step_) + group * kStripWidth;
+      return hn::TableLookupBytesOr0(
+          hn::LoadDup128(kBytes, bytes),
+          hn::Or(rows, hn::Set(kInts, static_cast<int32_t>(0x80008000))));
+    }
+  };
 
  private:
   static_assert(kZero == 0 || kLayout.offsets == Offsets::kNone);

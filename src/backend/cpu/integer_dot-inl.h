@@ -37,8 +37,8 @@ HWY_INLINE void pin([[maybe_unused]] Ints& vector) {
 }
 
 // Adds the products of a quad to `sum`, or starts it. It is in pairs of 16 bits where they last.
-template <DotKind kKind>
-HWY_INLINE Ints add_quad(Bytes weights, Ints input, Ints sum, bool first) {
+template <DotKind kKind, bool kSignsToWeights>
+HWY_INLINE Ints add_quad(Bytes weights, Ints input, const Ints& sum, bool first) {
   const auto x = hn::BitCast(kSignedBytes, input);
   const auto w = hn::BitCast(kSignedBytes, weights);
   if constexpr (kHasVnni) {
@@ -46,9 +46,11 @@ HWY_INLINE Ints add_quad(Bytes weights, Ints input, Ints sum, bool first) {
   } else if constexpr (!kSumsPairs) {
     return hn::SumOfMulQuadAccumulate(kInts, w, x, first ? hn::Zero(kInts) : sum);
   } else if constexpr (kKind.is_signed) {
-    // The input takes the weights' signs, so that no pair saturates.
-    const auto pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(w)),
-                                                  hn::IfNegativeThenNegOrUndefIfZero(w, x));
+    // One operand takes the other's signs, so that no pair saturates.
+    const auto giver = kSignsToWeights ? x : w;
+    const auto taker = kSignsToWeights ? w : x;
+    const auto pairs = hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, hn::Abs(giver)),
+                                                  hn::IfNegativeThenNegOrUndefIfZero(giver, taker));
     const Ints products = hn::WidenMulPairwiseAdd(kInts, pairs, hn::Set(kShorts, 1));
     return first ? products : hn::Add(sum, products);
   } else {
@@ -58,11 +60,14 @@ HWY_INLINE Ints add_quad(Bytes weights, Ints input, Ints sum, bool first) {
 }
 
 // The dot products over one group of a step. `weights.quad(index, vector)` gives the weights, and
-// `input.quad(index, row)` four codes in every lane.
+// `input.quad(index, row)` four codes in every lane. Weights may also have `pair_factors()`, which
+// multiply the sums of pairs.
 template <DotKind kKind, int kRows, int kVectors, class Weights, class Input>
 HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
                           Ints (&dots)[kRows][kVectors]) {
-  Ints sums[kRows][kVectors] = {};
+  // It takes fewer magnitudes that way, but a weight of -128 could not change its sign.
+  constexpr bool kSignsToWeights = kRows < kVectors && requires { requires Weights::kNegatable; };
+  Ints sums[kRows][kVectors];
   HWY_UNROLL(8)
   for (int i = 0; i < kKind.quads; ++i) {
     Bytes quads[kVectors];
@@ -74,7 +79,7 @@ HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
         Ints& sum = sums[row][v];
-        sum = add_quad<kKind>(quads[v], x, sum, i % kKind.run == 0);
+        sum = add_quad<kKind, kSignsToWeights>(quads[v], x, sum, i % kKind.run == 0);
         pin(sum);
       }
     }
@@ -85,7 +90,10 @@ HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
       for (int v = 0; v < kVectors; ++v) {
         Ints sum = sums[row][v];
         if constexpr (kSumsPairs && !kKind.is_signed) {
-          sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, sum), hn::Set(kShorts, 1));
+          auto factors = hn::Set(kShorts, 1);
+          if constexpr (requires { weights.pair_factors(group, v); })
+            factors = weights.pair_factors(group, v);
+          sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, sum), factors);
         }
         dots[row][v] = i < kKind.run ? sum : hn::Add(dots[row][v], sum);
         pin(dots[row][v]);

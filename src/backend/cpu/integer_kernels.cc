@@ -50,6 +50,9 @@ namespace strait::cpu {
 
 HWY_EXPORT(kernels_by_format);
 HWY_EXPORT(round_input);
+HWY_EXPORT(repeat_dots);
+
+int64_t repeat_int8_dots(int repeats) { return HWY_DYNAMIC_DISPATCH(repeat_dots)(repeats); }
 
 void round_to_int8(const void* x, int count, Int8Row target) {
   HWY_DYNAMIC_DISPATCH(round_input)(x, count, target);

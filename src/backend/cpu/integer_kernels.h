@@ -42,6 +42,9 @@ struct IntegerKernels {
 // Rounds `count` BF16 numbers, and pads them with zeros to whole steps.
 void round_to_int8(const void* x, int count, Int8Row target);
 
+// Work to time the processor by. Returns its count of multiplications and additions.
+int64_t repeat_int8_dots(int repeats);
+
 // In the instruction set that Highway has chosen.
 const IntegerKernels& integer_kernels(Format format);
 

@@ -1,41 +1,69 @@
-// Integer products. One row takes its weights straight from their packed form. More rows share the
-// unpacking of a slab of them, and then tiles that depend only on the DotKind.
+// Integer products. One or two rows take their weights straight from the packed form. More rows
+// share the unpacking of a slab of them, and then tiles that depend only on the DotKind.
 
 namespace strait::cpu::HWY_NAMESPACE {
 
 // Adds a step's products to what its block's scale and offset will multiply.
-template <class Step>
+template <class Step, int kRows>
 HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
-                                Scaling (&totals)[kStripVectors]) {
+                                Scaling (&totals)[kRows][kStripVectors]) {
   constexpr DotKind kKind = Step::kKind;
   HWY_UNROLL(2)
   for (int group = 0; group < kKind.groups; ++group) {
-    Ints dots[1][kStripVectors];
+    Ints dots[kRows][kStripVectors];
     dot_group<kKind>(step, input, group, dots);
-    const Vector input_sum = input.sum<kKind>(group, 0);
-    HWY_UNROLL(4)
-    for (int v = 0; v < kStripVectors; ++v) {
-      const Vector dot = as_floats(dots[0][v]);
-      const Vector product = Step::kZero == 0 ? hn::Mul(dot, input.scale(0))
-                                              : hn::MulSub(dot, input.scale(0),
-                                                           hn::Mul(input_sum, splat(Step::kZero)));
-      Scaling& total = totals[v];
-      if constexpr (Step::kLayout.group > 0) {
-        const Scaling factors = step.of_group(group, v);
-        total = {hn::MulAdd(product, factors.scale, total.scale),
-                 hn::MulAdd(input_sum, factors.offset, total.offset)};
-      } else if constexpr (Step::kLayout.block > kStepTerms) {
-        total = {hn::Add(product, total.scale), hn::Add(input_sum, total.offset)};
-      } else {
-        total = {product, input_sum};
+    HWY_UNROLL(2)
+    for (int row = 0; row < kRows; ++row) {
+      const Vector input_sum = input.sum<kKind>(group, row);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kStripVectors; ++v) {
+        const Vector dot = as_floats(dots[row][v]);
+        const Vector product =
+            Step::kZero == 0
+                ? hn::Mul(dot, input.scale(row))
+                : hn::MulSub(dot, input.scale(row), hn::Mul(input_sum, splat(Step::kZero)));
+        Scaling& total = totals[row][v];
+        if constexpr (Step::kLayout.group > 0) {
+          const Scaling factors = step.of_group(group, v);
+          total = {hn::MulAdd(product, factors.scale, total.scale),
+                   hn::MulAdd(input_sum, factors.offset, total.offset)};
+        } else if constexpr (Step::kLayout.block > kStepTerms) {
+          total = {hn::Add(product, total.scale), hn::Add(input_sum, total.offset)};
+        } else {
+          total = {product, input_sum};
+        }
       }
     }
   }
 }
 
+template <class Step>
+  requires(kSumsPairs && Step::kLayout.bits == 2)
+HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
+                                Scaling (&totals)[1][kStripVectors]) {
+  const typename Step::Quadrupled weights{step};
+  Ints dots[2][1][kStripVectors];
+  HWY_UNROLL(2)
+  for (int group = 0; group < 2; ++group) {
+    dot_group<Step::kKind>(weights, input, group, dots[group]);
+    HWY_UNROLL(2)
+    for (int v = 0; v < kStripVectors; ++v) {
+      Vector& offset = totals[0][v].offset;
+      offset = hn::MulAdd(weights.group_offset(group, v), input.sum<Step::kKind>(group, 0), offset);
+    }
+  }
+  HWY_UNROLL(2)
+  for (int v = 0; v < kStripVectors; ++v) {
+    Vector& scale = totals[0][v].scale;
+    scale = hn::MulAdd(as_floats(hn::Add(dots[0][0][v], dots[1][0][v])),
+                       hn::Mul(input.scale(0), splat(0.25F)), scale);
+  }
+}
+
 // A block of each strip in turn.
-template <Format kFormat>
-HWY_NOINLINE void multiply_row(Streams streams, int steps, Int8Row row, float* HWY_RESTRICT sums) {
+template <Format kFormat, int kRows>
+HWY_NOINLINE void multiply_streams(Streams streams, int steps, const Int8Row* HWY_RESTRICT rows,
+                                   float* HWY_RESTRICT sums) {
   using Step = PackedStep<kFormat>;
   constexpr Layout kLayout = Step::kLayout;
   constexpr int kBlockSteps = kLayout.block > 0 ? kLayout.block / kStepTerms : 8;
@@ -45,34 +73,39 @@ HWY_NOINLINE void multiply_row(Streams streams, int steps, Int8Row row, float* H
     const int end = kLayout.block > 0 ? first + kBlockSteps : std::min(steps, first + kBlockSteps);
     StreamPrefetcher<ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
         streams, Step::kPlaces.step_at(first) + kLead);
-    float* target = sums;
     HWY_UNROLL(1)
     for (int strip = 0; strip < streams.count; ++strip) {
-      Scaling totals[kStripVectors] = {};
+      Scaling totals[kRows][kStripVectors];
       Step step(streams[strip], first);
       HWY_UNROLL(1)
-      for (InputStep input{&row, first}; input.step < end; ++input.step, step.advance()) {
+      for (InputStep input{rows, first}; input.step < end; ++input.step, step.advance()) {
         prefetcher.advance();
         add_packed_step(step, input, totals);
       }
       HWY_UNROLL(4)
-      for (int v = 0; v < kStripVectors; ++v, target += kLanes) {
+      for (int v = 0; v < kStripVectors; ++v) {
         const Scaling block = step.of_block(v);
-        const Vector sum = hn::MulAdd(totals[v].scale, block.scale, load(target));
-        store(kLayout.offsets == Offsets::kNone ? sum
-                                                : hn::MulAdd(totals[v].offset, block.offset, sum),
-              target);
+        HWY_UNROLL(2)
+        for (int row = 0; row < kRows; ++row) {
+          float* target = sums + int64_t{strip} * kStripWidth + (row * kSumStride + v * kLanes);
+          Vector sum = hn::MulAdd(totals[row][v].scale, block.scale, load(target));
+          if (kLayout.offsets != Offsets::kNone)
+            sum = hn::MulAdd(totals[row][v].offset, block.offset, sum);
+          store(sum, target);
+        }
       }
     }
   }
 }
 
-using RowKernel = void (*)(Streams, int steps, Int8Row, float* sums);
+using StreamKernel = void (*)(Streams, int steps, const Int8Row* rows, float* sums);
 
-HWY_NOINLINE inline void multiply_packed(const IntegerProduct& product, RowKernel kernel) {
-  std::fill_n(product.sums, product.strips.count * kStripWidth, 0.0F);
+HWY_NOINLINE inline void multiply_packed(const IntegerProduct& product, StreamKernel kernel) {
+  for (size_t row = 0; row < product.rows.size(); ++row) {
+    std::fill_n(product.sums + row * kSumStride, product.strips.count * kStripWidth, 0.0F);
+  }
   for (int first = 0; first < product.strips.count; first += kStreams) {
-    kernel({product.strips, first}, product.steps(), product.rows.front(),
+    kernel({product.strips, first}, product.steps(), product.rows.data(),
            product.sums + first * kStripWidth);
   }
 }
@@ -197,12 +230,26 @@ HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpack
   }
 }
 
+// A tile's dot products alone, on 4-bit weights that never leave the L1 cache.
+inline int64_t repeat_dots(int repeats) {
+  UnpackedStep weights[kTileStrips] = {};
+  int8_t codes[kIntegerTileRows][kStepTerms] = {};
+  Int8Row rows[kIntegerTileRows];
+  for (int row = 0; row < kIntegerTileRows; ++row) rows[row].codes = codes[row];
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    Ints dots[kIntegerTileRows][kTileVectors];
+    asm volatile("" : "+m"(weights), "+m"(codes));
+    dot_group<dot_kind(kStepTerms, 15)>(TileStep{weights}, InputStep{rows, 0}, 0, dots);
+    asm volatile("" : : "m"(dots));
+  }
+  return int64_t{2} * repeats * kIntegerTileRows * kTileStrips * kStripWidth * kStepTerms;
+}
+
 template <Format kFormat>
 void multiply_integers(const IntegerProduct& product) {
-  if (product.rows.size() > 1) {
-    return multiply_unpacked(product, unpack<kFormat>, kTilesOf<PackedStep<kFormat>::kKind>);
-  }
-  multiply_packed(product, multiply_row<kFormat>);
+  if (product.rows.size() == 1) return multiply_packed(product, multiply_streams<kFormat, 1>);
+  if (product.rows.size() == 2) return multiply_packed(product, multiply_streams<kFormat, 2>);
+  multiply_unpacked(product, unpack<kFormat>, kTilesOf<PackedStep<kFormat>::kKind>);
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

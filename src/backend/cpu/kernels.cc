@@ -90,8 +90,8 @@ Kernel find_kernel(std::string_view name, DType dtype) {
   return kernel;
 }
 
-Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(ceilings)(pool, memory, dtype);
+Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, const Plan& plan) {
+  return HWY_DYNAMIC_DISPATCH(ceilings)(pool, memory, plan);
 }
 
 }  // namespace strait::cpu

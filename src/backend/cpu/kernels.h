@@ -17,6 +17,6 @@ using Kernel = void (*)(const Context&, const Launch&);
 Kernel find_kernel(std::string_view name, DType dtype);
 
 // Times plain reads of `memory`, and multiplications that stay in registers.
-Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, DType dtype);
+Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, const Plan& plan);
 
 }  // namespace strait::cpu

@@ -213,7 +213,9 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
   const bool staged_once =
       product.takes_int8() ||
       ProductTask<T>::staged_depth(ceil_div(product.entries, blocks)) >= product.matrix.depth;
-  const int wanted_tasks = context.pool.threads() * (staged_once ? 16 : 4);
+  // So they do if each turns from the gate's streams to the up's after only a few quantised strips.
+  const bool short_streams = product.gated && product.matrix.format != Format::kFloat;
+  const int wanted_tasks = context.pool.threads() * (staged_once && !short_streams ? 16 : 4);
   const int panels = ceil_div(product.columns(), kPanelWidth);
   // Panels go in pairs, for a single row's sake, unless that would leave threads without work.
   const int pairs =
