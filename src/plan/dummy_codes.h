@@ -31,7 +31,7 @@ struct DummyCodes {
       const float sign = layout.codes != Codes::kE4M3 && draw(1, i, 2) == 0 ? -1.0F : 1.0F;
       target.block_scales[i] = sign * scale(2, i);
       if (own_offsets)
-        target.block_offsets[i] = -target.block_scales[i] * static_cast<float>(levels / 2);
+        target.block_offsets[i] = -target.block_scales[i] * static_cast<float>(levels) / 2;
       if (layout.offsets == Offsets::kZeroPoint)
         target.block_offsets[i] = static_cast<float>(6 + draw(3, i, 4));
     }

@@ -56,7 +56,8 @@ struct Segment {
 inline constexpr int kColumnAlignment = 32;
 
 // outs[i] = W_i x + bias_i. Neighbouring parts of one format share a matrix, so there is usually
-// a single segment. The results have the model dtype, except for logits.
+// a single segment. The results have the model dtype, except for logits. In this and the experts'
+// products, a kernel for many rows may round a quantised weight to the model dtype.
 struct Project {
   ValueId x;
   std::vector<Segment> segments;

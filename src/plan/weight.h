@@ -42,7 +42,7 @@ struct Weight {
   DummyRange dummy;
   std::vector<float> computed;  // in place of `runs`, for what the config alone determines
 
-  // Set by the recorder. A back end may repack a matrix; it keeps the others as they are.
+  // Set by the recorder. Whether a product reads it, which decides how a back end lays it out.
   bool is_matrix = false;
 
   // Only a matrix or an embedding table can be quantised, and its `dtype` then means nothing.

@@ -41,6 +41,13 @@ std::vector<Op> ops_of(const Program& program) {
   return ops;
 }
 
+// The GPU's products of many rows decode quantised weights to the model dtype.
+bool rounds_weights(const Plan& plan, const Launch& launch) {
+  return launch.kernel.find("matmul") != std::string_view::npos &&
+         std::ranges::any_of(operands_of(launch.ops.front()).weights,
+                             [&](WeightId id) { return plan.weights[id].quantised(); });
+}
+
 // Whatever stays on the chip is rounded unseen, and passes its error on.
 double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
   const auto makes_it = [&](const Op& op) { return contains(operands_of(op).writes, id); };
@@ -48,6 +55,7 @@ double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
       std::ranges::all_of(operands_of(*std::ranges::find_if(launch.ops, makes_it)).reads,
                           [&](ValueId input) { return contains(launch.loads, input); });
   const DType dtype = plan.values[id].dtype;
+  if (rounds_weights(plan, launch)) return tolerance(plan.dtype, /*narrow_operands=*/true);
   return tolerance(inputs_seen || dtype == DType::kI32 || dtype == DType::kFP8 ? dtype : plan.dtype,
                    launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
 }

@@ -163,6 +163,15 @@ TestModel in_segments(std::string name, int multiple, const std::vector<Format>&
           }};
 }
 
+// Large steps on a GPU then quantise the inputs of the FP8 matrices too.
+TestModel w8a8(const TestModel& model) {
+  return {model.name + "_w8a8", [=](DType dtype, int max_drafts) {
+            Plan plan = model.record(dtype, max_drafts);
+            for (Weight& weight : plan.weights) weight.fp8_input = is_fp8(weight.format);
+            return plan;
+          }};
+}
+
 TestModel with_other_caches(std::string name, ModelConfig config) {
   config.gdn.interleaved = true;
   return {std::move(name), [=](DType dtype, int max_drafts) {
@@ -238,7 +247,10 @@ std::vector<TestModel> mixed_formats() {
   deep.mlp.bias = true;
   return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
           in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
-          quantised("q4_k_deep", deep, kQ4K), quantised("fp8_block_deep", deep, kFp8Block)};
+          quantised("q4_k_deep", deep, kQ4K),
+          w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
+          w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
+          w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4}))};
 }
 
 std::vector<TestModel> other_caches() {

@@ -41,7 +41,8 @@ void Gpu::launch(const void* kernel, dim3 grid, int threads, int shared, void* a
 Rows<std::byte> Call::bytes(ValueId id) const {
   const Value& value = schedule.plan.values[id];
   const int size = size_of(value.dtype);
-  return {address(id, size), value.stride * size, static_cast<int>(value.row_bytes())};
+  return {address(id, size), static_cast<int>(value.stride * size),
+          static_cast<int>(value.row_bytes())};
 }
 
 int Call::rows(ValueId id) const {

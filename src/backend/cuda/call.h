@@ -24,10 +24,10 @@ void check(cublasStatus_t status);
 template <class T>
 struct Rows {
   T* data = nullptr;
-  int64_t stride = 0;
+  int stride = 0;
   int width = 0;
 
-  STRAIT_PORTABLE T* operator[](int64_t row) const { return data + row * stride; }
+  STRAIT_PORTABLE T* operator[](int row) const { return data + int64_t{row} * stride; }
   STRAIT_PORTABLE explicit operator bool() const { return data != nullptr; }
 };
 
@@ -82,7 +82,8 @@ struct Call {
   template <class T = Act>
   Rows<T> value(ValueId id) const {
     if (id == kNoValue) return {};
-    return {reinterpret_cast<T*>(address(id, sizeof(T))), schedule.plan.values[id].stride,
+    return {reinterpret_cast<T*>(address(id, sizeof(T))),
+            static_cast<int>(schedule.plan.values[id].stride),
             static_cast<int>(schedule.plan.values[id].width)};
   }
 

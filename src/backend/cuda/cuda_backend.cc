@@ -63,7 +63,7 @@ class CudaBackend final : public Backend {
         mailboxes_{Mailbox(limits_), Mailbox(limits_)} {
     gpu_ = {.stream = stream_.get(),
             .cublas = cublas_.get(),
-            .dependent_launch = has_hopper_code(),
+            .dependent_launch = has_dependent_launch(),
             .weights = weights_.get(),
             .cache = cache_.get(),
             .arena = arena_.get()};
@@ -206,7 +206,7 @@ std::optional<DeviceInfo> probe() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
-  return DeviceInfo{properties.name, static_cast<int64_t>(free), has_hopper_code()};
+  return DeviceInfo{properties.name, static_cast<int64_t>(free), has_fp8_products()};
 }
 
 std::unique_ptr<Backend> make(const Schedule& schedule, const TensorSource* source) {

@@ -17,12 +17,44 @@ STRAIT_DEVICE Shared shared_address(const void* pointer) {
   return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
 
+// A load that the compiler neither moves nor merges with another, for where registers are short.
+STRAIT_DEVICE float4 load_now(const void* source) {
+  float4 four;
+  asm volatile("ld.volatile.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(shared_address(source))
+               : "memory");
+  return four;
+}
+
 // Starts a copy of 16 bytes, or of 16 zeros unless `valid`.
 STRAIT_DEVICE void copy_async(Shared target, const void* source, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
                : "memory");
 }
+
+struct Copy {
+  STRAIT_DEVICE void operator()(Shared target, const void* source, bool valid) const {
+    copy_async(target, source, valid);
+  }
+};
+
+// The same for what a step reads only once. It leaves the L2 cache first, which keeps the kernels'
+// code and the activations there. `target` must come from opaque().
+struct CopyOnce {
+  STRAIT_DEVICE void operator()(Shared target, const void* source, bool valid) const {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+                 "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+                 : "memory");
+  }
+};
+
+// Hides from ptxas that part of an address is the same in all lanes. In CUDA 13.0 it makes an
+// illegal instruction of a copy that has both such a part and a cache policy.
+STRAIT_DEVICE Shared opaque(Shared address) { return __shfl_sync(kAllLanes, address, lane_id()); }
 
 STRAIT_DEVICE void copy_word_async(Shared target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
@@ -31,16 +63,16 @@ STRAIT_DEVICE void copy_word_async(Shared target, const void* source) {
 // Closes a group of copies.
 STRAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-inline constexpr int kMaxStages = 6;
+inline constexpr int kMaxStages = 5;
 
-// Waits until at most `pending` (below kMaxStages) of this thread's groups are unfinished.
-template <int kCase = 0>
+// Waits until at most `pending` (below kMaxStages) of this thread's groups are unfinished. The
+// instruction takes only constants, and a run of predicated ones is quicker than a jump.
+template <int kCase = kMaxStages - 1>
 STRAIT_DEVICE void wait_for_copies(int pending) {
-  if (kCase == kMaxStages - 1 || pending == kCase) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kCase) : "memory");
-  } else if constexpr (kCase < kMaxStages - 1) {
-    wait_for_copies<kCase + 1>(pending);
-  }
+  asm volatile("{.reg .pred p; setp.le.s32 p, %0, %1; @p cp.async.wait_group %1;}" ::"r"(pending),
+               "n"(kCase)
+               : "memory");
+  if constexpr (kCase > 0) wait_for_copies<kCase - 1>(pending);
 }
 
 // Makes what every thread has written, or copied and waited for, visible to the block and its

@@ -19,8 +19,8 @@ STRAIT_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp,
 
 // A lane's place in an MMA fragment: it holds rows quad() and quad() + 8, and of each eight columns
 // 2 * quad_lane() and the next.
-STRAIT_DEVICE int quad() { return lane_id() / 4; }
-STRAIT_DEVICE int quad_lane() { return lane_id() % 4; }
+STRAIT_DEVICE int quad() { return threadIdx.x % kWarp / 4; }
+STRAIT_DEVICE int quad_lane() { return threadIdx.x % 4; }
 
 STRAIT_DEVICE void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900

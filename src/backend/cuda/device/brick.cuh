@@ -39,6 +39,10 @@ STRAIT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) 
   return result;
 }
 
+// An instruction takes one constant. ptxas would load a second anew for each use, unless it cannot
+// tell that it is one. Blocks are one thread deep.
+STRAIT_DEVICE uint32_t in_register(uint32_t constant) { return constant + threadIdx.z; }
+
 // (bits & mask) | others, in one instruction.
 STRAIT_DEVICE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
   uint32_t result;
@@ -80,25 +84,25 @@ STRAIT_DEVICE void load_plane(uint32_t (&words)[kWords], const std::byte* plane,
   }
 }
 
-// A lane's share of a brick. Weight (p, e) is pair(p)[e] * scale(8 p) + offset(8 p). Every index
-// must be known at compile time.
+// A lane's share of a brick. Weight (p, e) is pair(p)[e] * scale(8 p) + offset(8 p), where p must
+// be known at compile time.
 template <Format kFormat>
 class BrickShare {
  public:
   static constexpr Bricks kBricks{layout_of(kFormat)};
   static constexpr Codes kCodes = kBricks.layout.codes;
   static constexpr Offsets kOffsets = kBricks.layout.offsets;
-  static constexpr GroupScales kGroupScales = kBricks.layout.group_scales;
   static constexpr int kBytes = kBricks.bytes();
   static constexpr int kBlock = kBricks.layout.block;
   static constexpr int kGroup = kBricks.layout.group;
-
-  // A code times an E4M3 scale is exact in bf16, so pair() includes that. So does it a zero point.
-  static constexpr bool kFoldsGroups = kGroupScales == GroupScales::kE4M3;
+  static constexpr int kScaleColumns = kGroup > 0 ? kGroup : kBlock;
   static constexpr bool kHasOffsets = kOffsets == Offsets::kBlock || kOffsets == Offsets::kTwoLevel;
-  static constexpr int kScaleColumns = kGroup > 0 && !kFoldsGroups ? kGroup : kBlock;
 
-  STRAIT_DEVICE explicit BrickShare(const std::byte* brick) {
+  // Whether biased_pair() exists, which is a step short of pair().
+  static constexpr bool kHasBias = kCodes == Codes::kInteger && kBricks.layout.bits < 8;
+
+  STRAIT_DEVICE explicit BrickShare(const std::byte* brick)
+      : record_(reinterpret_cast<const uint8_t*>(brick) + kCodeBytes + quad() * kRecordBytes) {
     if constexpr (kCodes == Codes::kE4M3) {
       // A lane's pairs lie with two of the lanes of its quad.
       load_plane(low_, brick, 4 * quad() + quad_lane() / 2);
@@ -108,67 +112,66 @@ class BrickShare {
       if constexpr (kHighBits > 0)
         load_plane(high_, brick + Bricks::kColumns * kLowBits, lane_id());
     }
-    const auto* record =
-        reinterpret_cast<const uint32_t*>(brick + kCodeBytes) + quad() * kRecordWords;
-#pragma unroll
-    for (int i = 0; i < kRecordWords; ++i) record_[i] = record[i];
   }
 
+  // pair(p) + bias(8 p)
+  STRAIT_DEVICE uint32_t biased_pair(int p) const {
+    const uint32_t low = mask_into(shifted<kLowBits>(low_, p), twice((1 << kLowBits) - 1), k128);
+    if constexpr (kHighBits > 0) {
+      return mask_into(shifted<kHighBits>(high_, p, kLowBits),
+                       twice(((1 << kHighBits) - 1) << kLowBits), low);
+    } else {
+      return low;
+    }
+  }
+
+  STRAIT_DEVICE float bias(unsigned column) const { return 128 + zero(column); }
+
   STRAIT_DEVICE uint32_t pair(int p) const {
-    // 128 + n has the integer n < 128 as its mantissa.
-    constexpr uint32_t k128 = twice(0x4300);
     if constexpr (kCodes == Codes::kE4M3) {
       return widen_fp8((p % 2 == 0 ? low_ : high_)[p / 2],
                        quad_lane() % 2 == 0 ? kLowBytes : kHighBytes);
     } else if constexpr (kCodes == Codes::kIq4) {
       // The table's halves are its negative and its positive entries; the wrong half gives zeros.
       const uint32_t codes = low_[p / 4] >> (p / 2 % 2 * 16);
-      const uint32_t negative = permute(kIq4Sizes<0>, kIq4Sizes<4>, codes);
-      const uint32_t positive = permute(kIq4Sizes<8>, kIq4Sizes<12>, codes ^ 0x8888);
+      const uint32_t negative = permute(in_register(kIq4Sizes<0>), kIq4Sizes<4>, codes);
+      const uint32_t positive = permute(in_register(kIq4Sizes<8>), kIq4Sizes<12>, codes ^ 0x8888);
       const uint32_t selectors = p % 2 == 0 ? 0x5150 : 0x5352;
-      return subtract_pairs(permute(positive, k128, selectors), permute(negative, k128, selectors));
+      return subtract_pairs(permute(positive, in_register(k128), selectors),
+                            permute(negative, in_register(k128), selectors));
     } else if constexpr (kCodes == Codes::kE2M1) {
       // Moves the sign and the other three bits to their places, which gives the value / 2^126.
       const uint32_t tiny = ((shifted<kLowBits>(low_, p) & twice(15)) * 0x1040) & twice(0x81C0);
-      return fma_pairs(tiny, kFoldsGroups ? folded_scale(p / 2) : twice((127 + 126) << 7));
+      return fma_pairs(tiny, twice((127 + 126) << 7));
     } else if constexpr (kLowBits == 8) {
       const uint32_t codes = shifted<8>(low_, p);
       return subtract_pairs(mask_into(codes, twice(127), k128),
                             mask_into(~codes, twice(128), k128));
     } else {
-      uint32_t biased = mask_into(shifted<kLowBits>(low_, p), twice((1 << kLowBits) - 1), k128);
-      if constexpr (kHighBits > 0) {
-        biased = mask_into(shifted<kHighBits>(high_, p, kLowBits),
-                           twice(((1 << kHighBits) - 1) << kLowBits), biased);
-      }
-      if constexpr (kOffsets != Offsets::kZeroPoint)
-        return subtract_pairs(biased, k128 + twice(kZero));
-      const int at = kBlockOffsetsAt + 8 * p / kBlock;
-      return subtract_pairs(biased, permute(record_[at / 4], k128, 0x5050 + 0x0101 * (at % 4)));
+      return subtract_pairs(biased_pair(p), k128 + zero(8 * p) * twice(1));
     }
   }
 
-  STRAIT_DEVICE float scale(int column) const {
-    const float of_block = wide(0, column / kBlock);
-    if constexpr (kFoldsGroups) return of_block * 256;
-    if constexpr (kGroupScales == GroupScales::kInt8) {
-      return times_small<8>(of_block, 8 * (kGroupScalesAt + column / kGroup), 128);
-    }
-    if constexpr (kGroupScales == GroupScales::kNibbles) {
-      return times_small<4>(of_block, 8 * (kGroupScalesAt + column / kGroup), 0);
-    }
-    return of_block;
-  }
-
-  STRAIT_DEVICE float offset(int column) const {
-    if constexpr (!kHasOffsets) return 0;
-    const float of_block = wide(kBlockOffsetsAt, column / kBlock);
-    if constexpr (kOffsets != Offsets::kTwoLevel) {
+  STRAIT_DEVICE float scale(unsigned column) const {
+    const float of_block = wide(0, column);
+    if constexpr (kGroup == 0) {
       return of_block;
-    } else if constexpr (kGroupScales == GroupScales::kNibbles) {
-      return times_small<4>(of_block, 8 * (kGroupScalesAt + column / kGroup) + 4, 0);
     } else {
-      return times_small<8>(of_block, 8 * (kGroupOffsetsAt + column / kGroup), 0);
+      const int byte = static_cast<int8_t>(record_[kGroupScalesAt + column / kGroup]);
+      if constexpr (kGroupScales == GroupScales::kE4M3) {
+        return of_block * 256 * __half2float(__ushort_as_half(byte << 7 & 0xBF80));
+      }
+      return of_block * (kGroupScales == GroupScales::kNibbles ? byte & 15 : byte);
+    }
+  }
+
+  STRAIT_DEVICE float offset(unsigned column) const {
+    if constexpr (kOffsets == Offsets::kTwoLevel) {
+      constexpr bool kNibbles = kGroupScales == GroupScales::kNibbles;
+      const int byte = record_[(kNibbles ? kGroupScalesAt : kGroupOffsetsAt) + column / kGroup];
+      return wide(kBlockOffsetsAt, column) * (kNibbles ? byte >> 4 : byte);
+    } else {
+      return kHasOffsets ? wide(kBlockOffsetsAt, column) : 0;
     }
   }
 
@@ -185,10 +188,14 @@ class BrickShare {
   static constexpr int kZero = kBricks.layout.zero;
   static constexpr DType kWide = kBricks.layout.block_dtype;
   static constexpr int kCodeBytes = kBricks.code_bytes();
-  static constexpr int kRecordWords = kBricks.record_bytes() / 4;
+  static constexpr int kRecordBytes = kBricks.record_bytes();
+  static constexpr GroupScales kGroupScales = kBricks.layout.group_scales;
   static constexpr int kBlockOffsetsAt = kBricks.block_offsets_at();
   static constexpr int kGroupScalesAt = kBricks.group_scales_at();
   static constexpr int kGroupOffsetsAt = kBricks.group_offsets_at();
+
+  // 128 + n has the integer n < 128 as its mantissa.
+  static constexpr uint32_t k128 = twice(0x4300);
 
   template <int kFirst>
   static constexpr uint32_t kIq4Sizes = [] {
@@ -205,37 +212,24 @@ class BrickShare {
     return from >= to ? word >> (from - to) : word << (to - from);
   }
 
-  STRAIT_DEVICE float wide(int field_at, int index) const {
-    if constexpr (kWide == DType::kF32) return __uint_as_float(record_[field_at / 4 + index]);
-    const int half = field_at / 2 + index;
-    const uint32_t word = record_[half / 2];
-    if constexpr (kWide == DType::kBF16) return half % 2 == 0 ? unpack(word).x : unpack(word).y;
-    return __ushort_as_half(half % 2 == 0 ? word : word >> 16);
+  STRAIT_DEVICE static int block_of(unsigned column) {
+    return kBlock == Bricks::kColumns ? 0 : column / kBlock;
   }
 
-  // factor * (the record's field at `bit` - zero), without the slow conversion from an integer.
-  template <int kBits>
-  STRAIT_DEVICE float times_small(float factor, int bit, int zero) const {
-    // The field lands in the mantissa of a power of two whose last place there is worth 1.
-    const int place = 8 + bit % 8;
-    const uint32_t power = (127 + 23 - place) << 23;
-    const uint32_t word = record_[bit / 32];
-    const uint32_t sum =
-        kBits == 8 ? permute(word, power, 0x7604 + (bit / 8 % 4 << 4))
-                   : mask_into(__funnelshift_r(word, word, bit % 32 - place), 15 << place, power);
-    return fmaf(__uint_as_float(sum), factor, -(__uint_as_float(power) + zero) * factor);
+  STRAIT_DEVICE int zero(unsigned column) const {
+    return kOffsets == Offsets::kZeroPoint ? record_[kBlockOffsetsAt + block_of(column)] : kZero;
   }
 
-  // The group's E4M3 scale times 2^118, twice. It is never negative.
-  STRAIT_DEVICE uint32_t folded_scale(int group) const {
-    const int at = kGroupScalesAt + group;
-    const uint32_t scale = widen_fp8(record_[at / 4], 0x8080 + 0x1111 * (at % 4));
-    return fma_pairs(scale, twice((127 + 118) << 7));
+  STRAIT_DEVICE float wide(int field_at, unsigned column) const {
+    using Wide =
+        std::conditional_t<kWide == DType::kF32, float,
+                           std::conditional_t<kWide == DType::kF16, __half, __nv_bfloat16>>;
+    return reinterpret_cast<const Wide*>(record_ + field_at)[block_of(column)];
   }
 
+  const uint8_t* record_;
   uint32_t low_[kLowBits];
   uint32_t high_[kCodes == Codes::kE4M3 ? 8 : kHighBits > 0 ? kHighBits : 1];
-  uint32_t record_[kRecordWords];
 };
 
 }  // namespace strait::cuda

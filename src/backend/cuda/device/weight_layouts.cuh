@@ -7,7 +7,7 @@
 
 // How a warp brings a chunk of a tile, 16 weight rows by kColumns, through shared memory to the
 // tensor cores. Every matrix kernel is a template over these layouts, which offer:
-//   fetch()   starts the copy of a chunk into a stage;
+//   Source    a lane's share of the copying, which moves along a tile's chunks;
 //   dot()     adds its product with up to eight rows to two sets of sums, changing no weight;
 //   decode()  gives 64 of its columns as bf16, for products with many rows.
 namespace strait::cuda {
@@ -35,45 +35,111 @@ struct Tiling {
   }
 };
 
-// Each of `x` has the right operands of two steps of 16 columns.
-STRAIT_DEVICE void mma_step(float (&sums)[4], const Fragment& a, const Fragment* x, int step) {
-  mma(sums, a, x[step / 2].at[step % 2 * 2], x[step / 2].at[step % 2 * 2 + 1]);
-}
+__device__ constexpr Fragment kOnes = {twice(0x3F80), twice(0x3F80), twice(0x3F80), twice(0x3F80)};
+
+// Up to eight rows of activations in shared memory, padded with zeros to whole chunks.
+class StagedRows {
+ public:
+  STRAIT_PORTABLE static int padded(int width) { return round_up(width, Bricks::kColumns); }
+
+  // Elements from row to row; the extra piece spreads the rows over the banks.
+  STRAIT_PORTABLE static int stride(int width) { return padded(width) + kPiece; }
+
+  STRAIT_DEVICE StagedRows(const Act* data, int rows, int width)
+      : address_(shared_address(data + min(lane_id() % 8, rows - 1) * stride(width) +
+                                lane_id() / 8 * kPiece)) {}
+
+  // For a lone row, the columns of the MMA serve to keep the sums of a brick's eight steps apart:
+  // column n gets step n, and zeros in every other step. `zeros` is a piece of them.
+  STRAIT_DEVICE void multiply_apart(float (&sums)[4], const Fragment& a, int step, Shared zeros) {
+    if (step / 2 != loaded_) {
+      loaded_ = step / 2;
+      two_steps_ = load_blocks(
+          lane_id() % 8 - lane_id() / 16 == 2 * loaded_ ? address_ + 64 * loaded_ : zeros);
+    }
+    multiply(sums, a, step);
+  }
+
+  // The sums of a lone row's eight steps, placed as multiply_apart() places its own.
+  STRAIT_DEVICE void add_up_steps(float (&sums)[4]) const {
+    const Fragment steps = load_blocks(address_ + lane_id() % 8 * 32 - lane_id() / 16 * 32);
+    mma(sums, kOnes, steps.at[0], steps.at[1]);
+  }
+
+  STRAIT_DEVICE StagedRows from(int column) const {
+    StagedRows rest = *this;
+    rest.address_ += column * sizeof(Act);
+    return rest;
+  }
+
+  // sums += a times columns 16 step to 16 step + 15. Steps must come in order, from 0.
+  STRAIT_DEVICE void multiply(float (&sums)[4], const Fragment& a, int step) {
+    if (step / 2 != loaded_) two_steps_ = load_blocks(address_ + 64 * (loaded_ = step / 2));
+    mma(sums, a, two_steps_.at[step % 2 * 2], two_steps_.at[step % 2 * 2 + 1]);
+  }
+
+ private:
+  Shared address_;
+  Fragment two_steps_;
+  int loaded_ = -1;
+};
 
 // Row-major floats. F16 and F32 reach the tensor cores as sums of bf16 planes, which is exact.
 template <class T, int kPlaneCount>
 struct FloatLayout {
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kColumns = kPanelWidth;
+  static constexpr bool kHasLoneRow = false;
   static constexpr int kRowBytes = kPanelWidth * sizeof(T);
   static constexpr int kStageBytes = 16 * kRowBytes;
 
-  STRAIT_DEVICE static void fetch(Shared stage, const WeightView& matrix, TileRows tile,
-                                  int chunk) {
-    constexpr int kLanesARow = kRowBytes / 16;
-    const int piece = lane_id() % kLanesARow;
-    const int column = chunk * kPanelWidth + piece * (16 / static_cast<int>(sizeof(T)));
-    const T* start = reinterpret_cast<const T*>(matrix.data) + column;
-    const bool valid = column < matrix.columns;
-#pragma unroll
-    for (int first = 0; first < 8; first += kWarp / kLanesARow) {
-      const int row = first + lane_id() / kLanesARow;
-      copy_async(stage + offset(row, piece), start + int64_t{tile.upper + row} * matrix.columns,
-                 valid);
-      copy_async(stage + offset(row + 8, piece), start + int64_t{tile.lower + row} * matrix.columns,
-                 valid);
-    }
-  }
+  class Source {
+   public:
+    Source() = default;
 
-  STRAIT_DEVICE static void dot(const std::byte* stage, const Fragment (&x)[2],
-                                float (&sums)[2][4]) {
+    STRAIT_DEVICE Source(const WeightView& matrix, TileRows tile, int chunk)
+        : column_(chunk * kColumns + piece() * (16 / static_cast<int>(sizeof(T)))),
+          upper_(reinterpret_cast<const T*>(matrix.data) +
+                 int64_t{tile.upper + row()} * matrix.columns + column_),
+          to_lower_((tile.lower - tile.upper) * matrix.columns) {}
+
+    // Where in a stage the lane's first piece goes.
+    STRAIT_DEVICE static int lane_offset() { return offset(row(), piece()); }
+
+    template <class Copy>
+    STRAIT_DEVICE void fetch(const WeightView& matrix, Shared lane_target, Copy copy) const {
+#pragma unroll
+      for (int first = 0; first < 8; first += kWarp / kLanesARow) {
+        // Rows further down swizzle the piece differently.
+        const Shared target = (lane_target ^ (first << 4)) + first * kRowBytes;
+        const T* source = upper_ + first * matrix.columns;
+        copy(target, source, column_ < matrix.columns);
+        copy(target + 8 * kRowBytes, source + to_lower_, column_ < matrix.columns);
+      }
+    }
+
+    STRAIT_DEVICE void advance(int chunks) {
+      column_ += chunks * kColumns;
+      upper_ += chunks * kColumns;
+    }
+
+   private:
+    static constexpr int kLanesARow = kRowBytes / 16;
+    STRAIT_DEVICE static int piece() { return lane_id() % kLanesARow; }
+    STRAIT_DEVICE static int row() { return lane_id() / kLanesARow; }
+
+    int column_;
+    const T* upper_;
+    int to_lower_;
+  };
+
+  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
     Strip planes[kPlanes];
     decode(stage, 0, planes);
 #pragma unroll
-    for (const Strip& plane : planes) {
+    for (int step = 0; step < kPanelSteps; ++step) {
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step)
-        mma_step(sums[step % 2], plane.at[step], x, step);
+      for (const Strip& plane : planes) x.multiply(sums[step % 2], plane.at[step], step);
     }
   }
 
@@ -113,6 +179,7 @@ struct BrickLayout {
   static constexpr int kPlanes = 1;
   static constexpr int kColumns = Bricks::kColumns;
   static constexpr int kStageBytes = 2 * Share::kBytes;
+  static constexpr bool kHasLoneRow = Share::kHasBias || Share::kScaleColumns < kColumns;
 
   STRAIT_DEVICE static const std::byte* brick(const WeightView& matrix, unsigned row, int chunk) {
     const unsigned index =
@@ -121,23 +188,34 @@ struct BrickLayout {
   }
 
   // Half of the warp copies each brick.
-  STRAIT_DEVICE static void fetch(Shared stage, const WeightView& matrix, TileRows tile,
-                                  int chunk) {
-    const bool lower = lane_id() >= 16;
-    const int mine = lane_id() % 16 * 16;
-    const std::byte* source = brick(matrix, lower ? tile.lower : tile.upper, chunk) + mine;
-    const Shared target = stage + (lower ? Share::kBytes : 0) + mine;
+  class Source {
+   public:
+    Source() = default;
+
+    STRAIT_DEVICE Source(const WeightView& matrix, TileRows tile, int chunk)
+        : next_(brick(matrix, lane_id() < 16 ? tile.upper : tile.lower, chunk) + in_brick()) {}
+
+    STRAIT_DEVICE static int lane_offset() { return lane_id() / 16 * Share::kBytes + in_brick(); }
+
+    template <class Copy>
+    STRAIT_DEVICE void fetch(const WeightView&, Shared lane_target, Copy copy) const {
 #pragma unroll
-    for (int at = 0; at < Share::kBytes; at += 256) {
-      if (at + 256 <= Share::kBytes || at + mine < Share::kBytes)
-        copy_async(target + at, source + at, true);
+      for (int at = 0; at < Share::kBytes; at += 256) {
+        if (at + 256 <= Share::kBytes || at + in_brick() < Share::kBytes)
+          copy(lane_target + at, next_ + at, true);
+      }
     }
-  }
+
+    STRAIT_DEVICE void advance(int chunks) { next_ += chunks * Share::kBytes; }
+
+   private:
+    STRAIT_DEVICE static int in_brick() { return lane_id() % 16 * 16; }
+
+    const std::byte* next_;
+  };
 
   // The tensor cores take the codes, and each run's scale multiplies its sum.
-  STRAIT_DEVICE static void dot(const std::byte* stage, const Fragment (&x)[4],
-                                float (&sums)[2][4]) {
-    constexpr uint32_t kOnes = twice(0x3F80);
+  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
     const Share halves[] = {Share(stage), Share(stage + Share::kBytes)};
 #pragma unroll
     for (int column = 0; column < kColumns; column += Share::kScaleColumns) {
@@ -145,17 +223,48 @@ struct BrickLayout {
       float inputs[4] = {};
 #pragma unroll
       for (int step = column / 16; step < (column + Share::kScaleColumns) / 16; ++step) {
-        mma_step(products,
-                 {halves[0].pair(2 * step), halves[1].pair(2 * step), halves[0].pair(2 * step + 1),
-                  halves[1].pair(2 * step + 1)},
-                 x, step);
-        if constexpr (Share::kHasOffsets) mma_step(inputs, {kOnes, kOnes, kOnes, kOnes}, x, step);
+        x.multiply(products,
+                   {halves[0].pair(2 * step), halves[1].pair(2 * step),
+                    halves[0].pair(2 * step + 1), halves[1].pair(2 * step + 1)},
+                   step);
+        if constexpr (Share::kHasOffsets) x.multiply(inputs, kOnes, step);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         sums[0][i] += products[i] * halves[i / 2].scale(column);
         if constexpr (Share::kHasOffsets) sums[0][i] += inputs[i] * halves[i / 2].offset(column);
       }
+    }
+  }
+
+  // The same for one row, in far fewer instructions: a lane scales only the two steps whose sums it
+  // holds. sums[0][0] and sums[0][2] then still have to be added over the quad.
+  STRAIT_DEVICE static void dot_lone_row(const std::byte* stage, StagedRows x, float (&sums)[2][4],
+                                         Shared zeros) {
+    const Share halves[] = {Share(stage), Share(stage + Share::kBytes)};
+    const auto codes = [&](int half, int pair) {
+      return Share::kHasBias ? halves[half].biased_pair(pair) : halves[half].pair(pair);
+    };
+    float products[4] = {};
+    float inputs[4] = {};
+    if constexpr (Share::kHasBias) x.add_up_steps(inputs);
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      x.multiply_apart(
+          products,
+          {codes(0, 2 * step), codes(1, 2 * step), codes(0, 2 * step + 1), codes(1, 2 * step + 1)},
+          step, zeros);
+    }
+    constexpr bool kTwoScales = Share::kScaleColumns == 16;
+#pragma unroll
+    for (int i = 0; i < 4; i += kTwoScales ? 1 : 2) {
+      const Share& half = halves[i / 2];
+      const unsigned column = 32 * quad_lane() + 16 * (i % 2);
+      const float input = kTwoScales ? inputs[i % 2] : inputs[0] + inputs[1];
+      float product = kTwoScales ? products[i] : products[i] + products[i + 1];
+      if constexpr (Share::kHasBias) product -= half.bias(column) * input;
+      sums[0][i / 2 * 2] += product * half.scale(column);
+      if constexpr (Share::kHasOffsets) sums[0][i / 2 * 2] += input * half.offset(column);
     }
   }
 
@@ -198,15 +307,6 @@ STRAIT_PORTABLE __forceinline__ void with_layout(const WeightView& matrix, Visit
   } else {
     visit(FloatLayout<float, 3>{});
   }
-}
-
-STRAIT_PORTABLE inline int chunk_columns(const WeightView& matrix) {
-  return matrix.format == Format::kFloat ? kPanelWidth : Bricks::kColumns;
-}
-
-STRAIT_PORTABLE inline int chunks_of(const WeightView& matrix) {
-  return matrix.format == Format::kFloat ? ceil_div(matrix.columns, kPanelWidth)
-                                         : ceil_div(matrix.columns, Bricks::kColumns);
 }
 
 inline int stage_bytes(const WeightView& matrix) {

@@ -1,13 +1,13 @@
 // The end of an MoE layer for up to eight rows: every chosen expert's down projection and the
 // shared one, their weighted sum and the residual. A block takes tiles of 16 output columns for one
-// row, with one or two warps on each expert.
+// row, with a warp on each expert.
 #include "backend/cuda/device/weight_stream.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
 namespace {
 
-constexpr int kMaxWarps = 22;
+constexpr int kMaxWarps = kCudaMaxChosen + 1;
 
 struct Arguments {
   Rows<Act> hidden;
@@ -19,82 +19,74 @@ struct Arguments {
   WeightView shared;
   Rows<Act> residual;
   Rows<Act> out;
-  int warps_each;
-  int ring_bytes;
+  Rings rings;
 
   // Where an expert's input lies in shared memory, in elements. The shared expert comes last.
-  STRAIT_PORTABLE int staged_at(int expert) const {
-    return expert * StagedRows::padded(routed.columns);
+  STRAIT_PORTABLE int staged_at(int choice) const {
+    return choice * StagedRows::padded(routed.columns);
   }
 };
 
-// Few enough registers that 18 warps leave half of a multiprocessor's to the next kernel.
-__global__ void __maxnreg__(56) experts_down_kernel(const __grid_constant__ Arguments a) {
-  __shared__ float partials[2][kMaxWarps][16];
-  __shared__ float weights[kMaxWarps];
-  const int row = blockIdx.y;
-  const int warp = warp_id();
-  const int warps = blockDim.x / kWarp;
-  const int choice = warp / a.warps_each;
-  const bool is_shared = choice == a.experts.width;
-  const WeightView matrix = is_shared ? a.shared : a.routed;
-  const int expert = is_shared ? 0 : __ldcg(&a.experts[row][choice]);
-  const int chunks = chunks_of(matrix);
-  const int each = ceil_div(chunks, a.warps_each);
-  const Strided mine{warp % a.warps_each * each, min((warp % a.warps_each + 1) * each, chunks), 1};
-  const Tiling tiling{matrix.rows, 0};
-  WeightStream stream(matrix,
-                      {static_cast<int>(blockIdx.x), tiling.tiles(), static_cast<int>(gridDim.x)},
-                      mine, shared_memory() + warp * a.ring_bytes, a.ring_bytes,
-                      [=](int tile) { return tiling.rows_of(tile, expert); });
-  await_previous();
+// Each expert's weighted result for a tile. There are two sets, so that a tile needs one barrier.
+using Terms = float[2][kMaxWarps][16];
 
+template <class Layout>
+STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Terms& terms) {
+  const int row = blockIdx.y;
+  const int choice = warp_id();
+  const int warps = blockDim.x / kWarp;
+  const bool is_shared = choice == a.experts.width;
+  // The kernel before lets this one start only when the routes are in memory.
+  const int expert = is_shared ? 0 : __ldcg(&a.experts[row][choice]);
+  const Tiling tiling{matrix.rows, 0};
+  WeightStream stream(Layout{}, matrix,
+                      {static_cast<int>(blockIdx.x), tiling.tiles(), static_cast<int>(gridDim.x)},
+                      {0, ceil_div(matrix.columns, Layout::kColumns), 1}, a.rings,
+                      [=](int tile) { return tiling.rows_of(tile, expert); });
   const Act* source = is_shared ? a.shared_hidden[row] : a.hidden[row] + choice * matrix.columns;
   Act* staged =
-      reinterpret_cast<Act*>(shared_memory() + warps * a.ring_bytes) + a.staged_at(choice);
-  const float weight = is_shared ? static_cast<float>(*a.shared_gate[row]) : a.weights[row][choice];
-  for (int i = mine.first * chunk_columns(matrix) + lane_id() * kPiece;
-       i < mine.end * chunk_columns(matrix); i += kWarp * kPiece) {
+      reinterpret_cast<Act*>(shared_memory() + warps * a.rings.bytes) + a.staged_at(choice);
+  const float weight =
+      is_shared ? sigmoid(__ldcg(a.shared_gate[row])) : __ldcg(&a.weights[row][choice]);
+  await_previous();
+
+#pragma unroll 2
+  for (int i = lane_id() * kPiece; i < StagedRows::padded(matrix.columns); i += kWarp * kPiece) {
     *reinterpret_cast<uint4*>(staged + i) =
         i < matrix.columns ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
   }
-  weights[choice] = is_shared ? sigmoid(weight) : weight;
   __syncwarp();
 
-  // Half a warp adds up one column, with a lane for each expert.
-  const int column_in_tile = threadIdx.x / 16;
-  const int lane_choice = threadIdx.x % 16;
-  const auto writes = [&](int tile) {
-    return lane_choice == 0 && column_in_tile < 16 && 16 * tile + column_in_tile < a.out.width;
-  };
+  const auto column_of = [](int tile) { return 16 * tile + static_cast<int>(threadIdx.x); };
+  const auto writes = [&](int tile) { return threadIdx.x < 16 && column_of(tile) < a.out.width; };
   Act residual{};
   int set = 0;
   stream.run(
-      StagedRows(staged, 1, 0),
+      StagedRows(staged, 1, 0), 1,
       [&](int tile) {
-        if (writes(tile)) residual = a.residual[row][16 * tile + column_in_tile];
+        if (writes(tile)) residual = a.residual[row][column_of(tile)];
       },
       [&](int tile, float4 sums) {
         set ^= 1;
         if (quad_lane() == 0) {
-          partials[set][warp][quad()] = sums.x;
-          partials[set][warp][quad() + 8] = sums.z;
+          terms[set][choice][quad()] = rounded(sums.x) * weight;
+          terms[set][choice][quad() + 8] = rounded(sums.z) * weight;
         }
         __syncthreads();
-        for (int column = column_in_tile; column < 16; column += 2 * warps) {
-          float sum = 0;
-          if (const int first = lane_choice * a.warps_each; first < warps) {
-            sum = partials[set][first][column];
-            if (a.warps_each == 2) sum += partials[set][first + 1][column];
-            sum = rounded(sum) * weights[lane_choice];
-          }
-          sum = reduce_lanes<16>(sum, Sum{});
-          if (const int at = 16 * tile + column; lane_choice == 0 && at < a.out.width) {
-            if (column != column_in_tile) residual = a.residual[row][at];
-            a.out[row][at] = rounded(sum) + static_cast<float>(residual);
-          }
-        }
+        if (!writes(tile)) return;
+        float sum = 0;
+#pragma unroll
+        for (int warp = 0; warp < kMaxWarps; ++warp)
+          sum += warp < warps ? terms[set][warp][threadIdx.x] : 0;
+        a.out[row][column_of(tile)] = rounded(sum) + static_cast<float>(residual);
       });
+}
+
+// Few enough registers that twelve warps leave half of a multiprocessor's to another kernel.
+__global__ void __maxnreg__(80) experts_down_kernel(const __grid_constant__ Arguments a) {
+  __shared__ Terms terms;
+  const WeightView& matrix = warp_id() < a.experts.width ? a.routed : a.shared;
+  with_layout(matrix, [&]<class Layout>(Layout) { project_down<Layout>(a, matrix, terms); });
 }
 
 }  // namespace
@@ -109,26 +101,25 @@ void experts_down_matvec(const Call& call) {
               .routed = call.weight(down.matrix),
               .residual = call.value(add.residual),
               .out = call.value(add.out)};
-  int experts = a.experts.width;
-  int staged = a.staged_at(experts);
+  int warps = a.experts.width;
+  int staged = a.staged_at(warps);
   int stage = stage_bytes(a.routed);
   if (const auto* shared = call.launch.find<op::Project>()) {
     a.shared_hidden = call.value(shared->x);
     a.shared_gate = call.value(combine.shared_gate);
     a.shared = call.weight(shared->segments.front().matrix);
-    experts += 1;
+    warps += 1;
     staged += StagedRows::padded(a.shared.columns);
     stage = std::max(stage, stage_bytes(a.shared));
   }
-  a.warps_each = 2 * experts <= kMaxWarps ? 2 : 1;
-  const int warps = experts * a.warps_each;
   const int staged_bytes = staged * static_cast<int>(sizeof(Act));
-  a.ring_bytes = ring_bytes(call.gpu, warps, staged_bytes + 3072, stage);
+  a.rings = size_rings(call.gpu, warps, staged_bytes + sizeof(Terms), stage);
   const int tiles = Tiling{a.routed.rows, 0}.tiles();
   const int rows = call.rows(add.out);
-  const int blocks = ceil_div(tiles, ceil_div(tiles * rows, call.gpu.multiprocessors));
+  const int places = std::min(rows, 2) * call.gpu.multiprocessors;
+  const int blocks = blocks_for(tiles, places / rows);
   call.start(experts_down_kernel, dim3(blocks, rows), warps * kWarp,
-             warps * a.ring_bytes + staged_bytes, a);
+             warps * a.rings.bytes + staged_bytes, a);
 }
 
 }  // namespace strait::cuda

@@ -48,7 +48,7 @@ struct Arguments {
                                    int thread) const {
     const Act* q = qkv[chunk.first_row] + state.q_at(head);
     const int size = state.shape.key_size;
-    const int stride = static_cast<int>(qkv.stride);
+    const int stride = qkv.stride;
     const int keys = state.shape.keys();
     fetch_panels<kKeyPanels>(target, chunk.rows, size, thread, kWarpgroup,
                              [&](int i) { return q + i * stride; });
@@ -69,7 +69,7 @@ struct PrepareMemory {
 };
 
 // The grid is (value heads, chunks).
-__global__ void __launch_bounds__(kWarpgroup, 4)
+__global__ void __launch_bounds__(kWarpgroup, 3)
     prepare_kernel(const __grid_constant__ Arguments a) {
   auto& memory = *reinterpret_cast<PrepareMemory*>(shared_memory());
   const int head = blockIdx.x;

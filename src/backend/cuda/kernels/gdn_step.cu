@@ -1,5 +1,6 @@
 // The whole GDN between its projections, for short sequences. A block takes one value head of one
 // sequence and keeps its state in registers, so the state is read once and written once.
+#include "backend/cuda/device/async_copy.cuh"
 #include "backend/cuda/device/gdn.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
@@ -151,17 +152,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto stored = [&](int slot) {
     return reinterpret_cast<float4*>(a.state.row(slot, head, element)) + quad_lane();
   };
-  float4 state[kQuads];
+  // It waits in shared memory while the registers are busy with the convolution.
+  float4* arriving = reinterpret_cast<float4*>(shared_memory()) + threadIdx.x;
+  const Shared target = opaque(shared_address(arriving));
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) {
-    state[i] = holds(i) && work.position > 0 ? __ldcs(stored(work.slot) + 4 * i) : float4{};
+    CopyOnce{}(target + i * kThreads * sizeof(float4), stored(work.slot) + 4 * i,
+               holds(i) && work.position > 0);
   }
-  const auto store_state = [&](int slot) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      if (holds(i)) stored(slot)[4 * i] = state[i];
-    }
-  };
+  commit_copies();
 
   // The output gate and its norm's weight go through shared memory, as registers are short.
   __shared__ uint4 gates[kMaxShortRows][OutputNorm::kLanes];
@@ -184,6 +183,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
+  wait_for_copies(0);
+  float4 state[kQuads];
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) state[i] = arriving[i * kThreads];
+  const auto store_state = [&](int slot) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (holds(i)) __stcs(stored(slot) + 4 * i, state[i]);
+    }
+  };
   const float q_scale = rsqrtf(static_cast<float>(shape.key_size));
   for (int row = -work.replays; row < work.rows; ++row) {
     const Input& input = inputs[work.replays + row];
@@ -193,17 +202,18 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float k_scale = inverse_length(input.squares[1]);
     float recalled = 0;
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) recalled += dot(state[i], k[4 * i]);
+    for (int i = 0; i < kQuads; ++i) recalled += dot(state[i], load_now(k + 4 * i));
     recalled = reduce_lanes<4>(recalled, Sum{}) * k_scale * decay;
     const float delta = input.beta * (input.qkv[2][element] - recalled) * k_scale;
+
     float out = 0;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       float4& s = state[i];
-      const float4 key = k[4 * i];
+      const float4 key = load_now(k + 4 * i);
       s = {s.x * decay + key.x * delta, s.y * decay + key.y * delta, s.z * decay + key.z * delta,
            s.w * decay + key.w * delta};
-      out += dot(s, q[4 * i]);
+      out += dot(s, load_now(q + 4 * i));
     }
     if (row < 0) continue;
     if (row + 1 == work.committed) store_state(work.slot);
@@ -223,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 void gdn_step(const Call& call) {
   const auto& delta = call.op<op::DeltaRule>();
   call.start(gdn_step_kernel, dim3(delta.shape.value_heads, call.shape.short_sequences), kThreads,
-             0,
+             kSize * kSize * sizeof(float),
              {call.step, Convolution::of(call), Gates::of(call), DeltaState::of(call),
               call.value(delta.pending_qkv), call.value<float>(delta.pending_gates), delta.ring,
               OutputNorm::of(call)});

@@ -72,7 +72,8 @@ void pack_bricks(cudaStream_t stream, const Weight& weight, std::byte* coded, in
 void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes);
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
 
-// Whether this device runs the code for Hopper, which has dependent launch and FP8 products.
-bool has_hopper_code();
+// What the code that this device runs was compiled with.
+bool has_dependent_launch();
+bool has_fp8_products();
 
 }  // namespace strait::cuda

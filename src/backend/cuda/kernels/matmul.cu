@@ -196,11 +196,12 @@ __global__ void __launch_bounds__(kThreads, Product::Layout::kPlanes == 1 ? 2 : 
   const int warp = warp_id();
   const int weights_at = Product::kWeightsAt + warp * Layout::kStageBytes;
   const int tile = blockIdx.x * kWarps + warp;
-  const TileRows weight_rows = tiling.rows_of(tile, share.expert);
+  typename Layout::Source weights(a.matrix, tiling.rows_of(tile, share.expert), 0);
   const int chunks = ceil_div(a.matrix.columns, Layout::kColumns);
   Pipeline pipeline(chunks, a.stages, [&](int chunk, int stage) {
     const Shared start = shared_address(shared_memory()) + stage * Product::kBytes;
-    Layout::fetch(start + weights_at, a.matrix, weight_rows, chunk);
+    weights.fetch(a.matrix, start + weights_at + weights.lane_offset(), Copy{});
+    weights.advance(1);
     const int piece = threadIdx.x % 8;
     const int first_byte = chunk * Product::kStrips * kPanelRowBytes + 16 * piece;
 #pragma unroll
@@ -208,8 +209,7 @@ __global__ void __launch_bounds__(kThreads, Product::Layout::kPlanes == 1 ? 2 : 
       // Rows past the end keep whatever is there: it reaches only sums that nobody reads.
       const int row = threadIdx.x / 8 + i * (kThreads / 8);
       if (row >= share.count) continue;
-      const std::byte* source =
-          a.x.data + int64_t{input_rows[row]} * static_cast<int>(a.x.stride) + first_byte;
+      const std::byte* source = a.x[input_rows[row]] + first_byte;
 #pragma unroll
       for (int strip = 0; strip < Product::kStrips; ++strip) {
         copy_async(panel_piece(start + strip * kInputBytes, row, piece),

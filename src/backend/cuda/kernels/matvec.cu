@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kMostStagedBytes = 72 << 10;
 
 // The warps' sums for one row of activations: two weight rows for each quad, padded against bank
 // conflicts. There are two sets, so that a tile needs one barrier.
@@ -23,20 +22,13 @@ struct Input {
   const StepTables::Output* selection;  // or null to take the rows in order
   NormView norm;
   Rows<Act> normed;
-  bool staged;  // else it is too wide for shared memory
-  int ring_bytes;
+  Rings rings;
 
-  STRAIT_PORTABLE int staged_bytes() const {
-    return staged ? rows * StagedRows::stride(x.width) * static_cast<int>(sizeof(Act)) : 0;
-  }
-  int bytes_beside_rings() const {
-    return staged_bytes() + rows * static_cast<int>(sizeof(Partials));
-  }
-  int shared_bytes() const { return kWarps * ring_bytes + bytes_beside_rings(); }
+  int bytes_a_row() const { return StagedRows::stride(x.width) * sizeof(Act) + sizeof(Partials); }
+  int shared_bytes() const { return kWarps * rings.bytes + rows * bytes_a_row(); }
 
-  STRAIT_DEVICE std::byte* ring() const { return shared_memory() + warp_id() * ring_bytes; }
   STRAIT_DEVICE Partials* partials() const {
-    return reinterpret_cast<Partials*>(shared_memory() + kWarps * ring_bytes);
+    return reinterpret_cast<Partials*>(shared_memory() + kWarps * rings.bytes);
   }
   STRAIT_DEVICE Act* staging() const { return reinterpret_cast<Act*>(partials() + rows); }
 };
@@ -57,8 +49,9 @@ struct StagingShare {
   }
 };
 
-// Waits for the input and leaves it in shared memory, normalised if there is a norm.
-STRAIT_DEVICE void stage_normalised(const Input& input) {
+// Calls wait() and then leaves the input in shared memory, normalised if there is a norm.
+template <class Wait>
+STRAIT_DEVICE StagedRows stage_input(const Input& input, Wait wait) {
   __shared__ float squares[kWarps];
   const StagingShare share(input.rows);
   const int width = input.x.width;
@@ -69,8 +62,7 @@ STRAIT_DEVICE void stage_normalised(const Input& input) {
   Act* target = input.staging() + share.row * StagedRows::stride(width);
   Piece weight{};
   if (has_norm && share.first < width) weight = piece_of(input.norm.weight, share.first);
-  await_previous();
-  if (!input.staged) return;
+  wait();
 
   float sum = 0;
 #pragma unroll 2
@@ -93,29 +85,13 @@ STRAIT_DEVICE void stage_normalised(const Input& input) {
     }
   }
   __syncthreads();
+  return {input.staging(), input.rows, width};
 }
 
-// The right operands, from wherever the input is.
-struct Operands {
-  StagedRows staged;
-  const Act* direct;
-  int width;
-
-  STRAIT_DEVICE explicit Operands(const Input& input)
-      : staged(input.staging(), input.rows, input.x.width),
-        direct(input.staged ? nullptr : input.x[min(quad(), input.rows - 1)] + 2 * quad_lane()),
-        width(input.x.width) {}
-
-  template <int kCount>
-  STRAIT_DEVICE void load(int column, Fragment (&x)[kCount]) const {
-    if (direct == nullptr) return staged.load(column, x);
-#pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) {
-      const int at = column + i * kPiece;
-      x[i / 4].at[i % 4] = at < width ? *reinterpret_cast<const uint32_t*>(direct + at) : 0;
-    }
-  }
-};
+template <class Layout>
+STRAIT_DEVICE Strided my_chunks(const WeightView& matrix) {
+  return {warp_id(), ceil_div(matrix.columns, Layout::kColumns), kWarps};
+}
 
 // Adds up the warps' sums of a tile. Warp r gets input row r's, for tile rows quad() and quad()
 // + 8.
@@ -154,18 +130,15 @@ struct ProjectArguments {
   Rows<float> logits;  // in place of `out`
 };
 
-__global__ void __launch_bounds__(kThreads, 2)
-    project_kernel(const __grid_constant__ ProjectArguments a) {
-  int index = 0;
-  while (index + 1 < a.segment_count && blockIdx.x >= a.segments[index + 1].first_block) ++index;
-  const Segment& segment = a.segments[index];
-  const Tiling tiling{segment.matrix.rows, index == 0 ? a.hidden.width : 0};
+template <class Layout>
+STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
+  const Tiling tiling{segment.matrix.rows, segment.first_block == 0 ? a.hidden.width : 0};
   WeightStream stream(
-      segment.matrix,
+      Layout{}, segment.matrix,
       {static_cast<int>(blockIdx.x) - segment.first_block, tiling.tiles(), segment.blocks},
-      {warp_id(), chunks_of(segment.matrix), kWarps}, a.input.ring(), a.input.ring_bytes,
+      my_chunks<Layout>(segment.matrix), a.input.rings,
       [=](int tile) { return tiling.rows_of(tile); });
-  stage_normalised(a.input);
+  const StagedRows x = stage_input(a.input, [] { await_previous(); });
 
   // Of the four lanes that get a pair of sums, the first writes one and the second the other.
   const int row = warp_id();
@@ -175,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   Act residual{};
   int set = 0;
   stream.run(
-      Operands(a.input),
+      x, a.input.rows,
       [&](int tile) {
         if (a.residual && writes && feature_of(tile) < tiling.rows) {
           residual = a.residual[row][feature_of(tile)];
@@ -203,6 +176,16 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
 }
 
+// One launch serves segments of any formats. Each layout has its own copy of the whole kernel, so
+// that what a block runs lies together in the instruction cache.
+__global__ void __launch_bounds__(kThreads, 2)
+    project_kernel(const __grid_constant__ ProjectArguments a) {
+  int index = 0;
+  while (index + 1 < a.segment_count && blockIdx.x >= a.segments[index + 1].first_block) ++index;
+  const Segment& segment = a.segments[index];
+  with_layout(segment.matrix, [&]<class Layout>(Layout) { project<Layout>(a, segment); });
+}
+
 struct ExpertsUpArguments {
   Input input;
   Router router;
@@ -211,32 +194,36 @@ struct ExpertsUpArguments {
 };
 
 // Every block routes for itself, which is quicker than a kernel in between.
+template <class Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     experts_up_kernel(const __grid_constant__ ExpertsUpArguments a) {
   __shared__ int experts[kCudaFewRows * kCudaMaxChosen];
   const int chosen = a.router.experts.width;
   const int warp = warp_id();
-  wait_for_previous();
-  if (warp < a.input.rows) {
-    const int expert = a.router.route(warp, blockIdx.x == 0);
-    if (lane_id() < chosen) experts[warp * chosen + lane_id()] = expert;
+  const StagedRows x = stage_input(a.input, [&] {
+    wait_for_previous();
+    // The last warps have the least to stage.
+    const int row = kWarps - 1 - warp;
+    if (row >= a.input.rows) return;
+    const bool stores = blockIdx.x == gridDim.x - 1;
+    const int expert = a.router.route(row, stores);
+    if (lane_id() < chosen) experts[row * chosen + lane_id()] = expert;
     // The next kernel reads the routes before it waits, to start on its own weights.
-    if (blockIdx.x == 0) __threadfence();
-  }
-  __syncthreads();
+    if (stores) __threadfence();
+  });
+  let_next_start();
 
   const Tiling tiling{a.matrix.rows, a.matrix.rows / 2};
   const int tiles = tiling.tiles();
   WeightStream stream(
-      a.matrix,
+      Layout{}, a.matrix,
       {static_cast<int>(blockIdx.x), a.input.rows * chosen * tiles, static_cast<int>(gridDim.x)},
-      {warp_id(), chunks_of(a.matrix), kWarps}, a.input.ring(), a.input.ring_bytes,
+      my_chunks<Layout>(a.matrix), a.input.rings,
       [&](int tile) { return tiling.rows_of(tile % tiles, experts[tile / tiles]); });
-  stage_normalised(a.input);
 
   int set = 0;
   stream.run(
-      Operands(a.input), [](int) {},
+      x, a.input.rows, [](int) {},
       [&](int tile, float4 warp_sums) {
         const float2 sums = gather_sums(a.input, set, warp_sums);
         const int within_row = tile - warp * chosen * tiles;
@@ -246,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       });
 }
 
-Input input_of(const Call& call, ValueId x, int stage) {
+Input input_of(const Call& call, ValueId x) {
   Input input{.x = call.value(x), .rows = call.rows(x)};
   if (const auto* norm = call.launch.find<op::Norm>()) {
     const auto* select = call.launch.find<op::SelectOutputs>();
@@ -255,39 +242,36 @@ Input input_of(const Call& call, ValueId x, int stage) {
     input.selection = select != nullptr ? call.step.outputs : nullptr;
     input.norm = call.norm(norm->norm);
   }
-  input.staged = true;
-  input.staged = input.norm.weight.data != nullptr || input.staged_bytes() <= kMostStagedBytes;
-  input.ring_bytes = ring_bytes(call.gpu, kWarps, input.bytes_beside_rings(), stage);
   return input;
 }
 
-// As few blocks as give each no more tiles than it would have with one on every multiprocessor.
-int blocks_for(int tiles, int multiprocessors) {
-  return ceil_div(tiles, ceil_div(tiles, std::max(multiprocessors, 1)));
+// A long product fills the card. A short one leaves half for the next kernel to start in.
+int places_for(const Gpu& gpu, int64_t weights) {
+  constexpr int64_t kLongWeights = 12 << 20;
+  return (weights >= kLongWeights ? 2 : 1) * gpu.multiprocessors;
 }
 
 }  // namespace
 
 void matvec(const Call& call) {
   const auto& project = call.op<op::Project>();
-  ProjectArguments a{};
+  ProjectArguments a{.input = input_of(call, project.x)};
   int stage = 0;
-  int64_t bytes = 0;
+  int64_t features = 0;
   for (const op::Segment& segment : project.segments) {
     stage = std::max(stage, stage_bytes(call.weight(segment.matrix)));
-    bytes += call.schedule.plan.weights[segment.matrix].bytes();
+    features += call.weight(segment.matrix).rows;
   }
+  const int places = places_for(call.gpu, features * a.input.x.width);
   int blocks = 0;
   for (const op::Segment& segment : project.segments) {
     const WeightView matrix = call.weight(segment.matrix);
-    const int64_t share =
-        call.gpu.multiprocessors * call.schedule.plan.weights[segment.matrix].bytes() / bytes;
-    const int count = blocks_for(Tiling{matrix.rows, 0}.tiles(), static_cast<int>(share));
+    const int count =
+        blocks_for(Tiling{matrix.rows, 0}.tiles(), int64_t{places} * matrix.rows / features);
     a.segments[a.segment_count++] = {matrix, call.weight(segment.bias), segment.column, blocks,
                                      count};
     blocks += count;
   }
-  a.input = input_of(call, project.x, stage);
 
   const Value& last = call.schedule.plan.values[project.outs.back()];
   if (const auto* add = call.launch.find<op::Add>()) {
@@ -299,17 +283,36 @@ void matvec(const Call& call) {
     a.out.data -= last.column;  // the first results may have no address of their own
   }
   if (const auto* gate = call.launch.find<op::SwiGlu>()) a.hidden = call.value(gate->out);
-  call.start(project_kernel, blocks, kThreads, a.input.shared_bytes(), a);
+
+  // Rows too wide to share the memory with two stages go in several passes. Those are down
+  // projections, with no norm before them and no SwiGlu after.
+  const int rows = a.input.rows;
+  const int room = (call.gpu.shared_bytes - 2048 - 2 * kWarps * stage) / a.input.bytes_a_row();
+  const int at_once = a.residual ? std::max(room, 1) : rows;
+  for (int first = 0; first < rows; first += at_once) {
+    ProjectArguments pass = a;
+    pass.input.rows = std::min(at_once, rows - first);
+    pass.input.rings = size_rings(call.gpu, kWarps, pass.input.rows * a.input.bytes_a_row(), stage);
+    pass.input.x.data = a.input.x[first];
+    pass.residual.data = a.residual[first];
+    pass.out.data = a.out[first];
+    call.start(project_kernel, blocks, kThreads, pass.input.shared_bytes(), pass);
+  }
 }
 
 void experts_up_matvec(const Call& call) {
   const auto& up = call.op<op::ExpertsUp>();
-  const WeightView matrix = call.weight(up.matrix);
-  const ExpertsUpArguments a{input_of(call, up.x, stage_bytes(matrix)), Router::of(call), matrix,
-                             call.value(up.out)};
+  ExpertsUpArguments a{input_of(call, up.x), Router::of(call), call.weight(up.matrix),
+                       call.value(up.out)};
+  a.input.rings =
+      size_rings(call.gpu, kWarps, a.input.rows * a.input.bytes_a_row(), stage_bytes(a.matrix));
   const int tiles = a.input.rows * a.hidden.width / 8;
-  call.start(experts_up_kernel, blocks_for(tiles, call.gpu.multiprocessors), kThreads,
-             a.input.shared_bytes(), a);
+
+  const int blocks =
+      blocks_for(tiles, places_for(call.gpu, int64_t{16} * tiles * a.matrix.columns));
+  with_layout(a.matrix, [&]<class Layout>(Layout) {
+    call.start(experts_up_kernel<Layout>, blocks, kThreads, a.input.shared_bytes(), a);
+  });
 }
 
 }  // namespace strait::cuda

@@ -44,8 +44,8 @@ STRAIT_DEVICE void write_record(const PackArguments& a, const CodedRow& row, boo
   for (int i = 0; i < bricks.groups(); ++i) {
     const int group = first / a.layout.group + i;
     const bool inside = exists && group < row.groups;
-    const int bias = a.layout.group_scales == GroupScales::kInt8 ? 128 : 0;
-    record[bricks.group_scales_at() + i] = (inside ? row.group_scales[group] : 0) + bias;
+
+    record[bricks.group_scales_at() + i] = inside ? row.group_scales[group] : 0;
     if (a.layout.has_group_offset_bytes()) {
       record[bricks.group_offsets_at() + i] = inside ? row.group_offsets[group] : 0;
     }

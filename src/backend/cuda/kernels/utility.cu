@@ -35,6 +35,12 @@ struct ReadArguments {
   int64_t count;
 };
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__device__ bool compiled_with_wgmma = true;
+#else
+__device__ bool compiled_with_wgmma = false;
+#endif
+
 __device__ uint32_t read_sink;
 
 __global__ void read_kernel(ReadArguments a) {
@@ -74,7 +80,13 @@ void stamp_time(Gpu& gpu, uint64_t* nanoseconds) {
   gpu.launch(reinterpret_cast<const void*>(stamp_kernel), 1, 1, 0, &nanoseconds, true);
 }
 
-bool has_hopper_code() {
+bool has_fp8_products() {
+  bool compiled = false;
+  check(cudaMemcpyFromSymbol(&compiled, compiled_with_wgmma, sizeof(compiled)));
+  return compiled;
+}
+
+bool has_dependent_launch() {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, stamp_kernel));
   return attributes.ptxVersion >= 90;
