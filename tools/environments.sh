@@ -26,13 +26,15 @@ create_with_rattler() {
 # because `conda env create` cannot leave out the user's own channels, whose builds do not mix with
 # conda-forge's.
 create_env() {
-  local client specs
-  mapfile -t specs < <(sed -nE '/^dependencies:/,$ s/^ +- ([^ ]+).*/\1/p' "$1")
+  local client specs wheels
+  mapfile -t specs < <(sed -nE '/^dependencies:/,$ s/^  - ([^ :]+)( .*)?$/\1/p' "$1")
+  mapfile -t wheels < <(sed -nE '/^  - pip:/,$ s/^   +- ([^ ]+).*/\1/p' "$1")
   if client=$(type -P micromamba || type -P mamba || type -P "${CONDA_EXE:-conda}"); then
     "$client" create --yes --quiet --prefix "$2" --override-channels -c conda-forge "${specs[@]}"
   else
     create_with_rattler "$2" "${specs[@]}"
-  fi
+  fi || return
+  ((${#wheels[@]} == 0)) || PIP_ROOT_USER_ACTION=ignore "$2/bin/python" -m pip install --quiet "${wheels[@]}"
 }
 
 has_env() { [[ -f $envs/$1/.stamp ]]; }

@@ -16,3 +16,9 @@ dependencies:
   - mypy=1.20
   - clang-tools=22.1
   - clang-22=22.1  # the built-in headers that clang-tidy needs
+  - pip
+  # From PyPI, last in the file: the libraries that write the quantised test checkpoints.
+  - pip:
+      - compressed-tensors==0.21.0
+      - gguf==0.19.0
+      - nvidia-modelopt==0.49.0
