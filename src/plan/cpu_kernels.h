@@ -32,10 +32,10 @@ inline constexpr int kSumStride = (kTaskPanels + 1) * kPanelWidth;
 // Rows of operands that a thread keeps: a block of one depth, or a few rows of every depth.
 inline constexpr int kOperandRows = 128;
 
-// A quantised matrix goes in steps of this many terms. An int8 input has a scale and three sums for
-// each step.
+// A quantised matrix goes in steps of this many terms. An int8 input has two scales and three sums
+// for each step.
 inline constexpr int kStepTerms = 32;
-inline constexpr int kInputScaleFloats = 4;
+inline constexpr int kInputScaleFloats = 5;
 
 // A thread's room for the part of a quantised matrix that it has unpacked.
 inline constexpr int kWeightTileFloats = kPanelWidth * kBlockDepth;
@@ -43,6 +43,12 @@ inline constexpr int kWeightTileFloats = kPanelWidth * kBlockDepth;
 // Under bf16 activations, a matrix of such a format multiplies its input rounded to int8.
 constexpr bool has_integer_codes(Format format) {
   return format != Format::kFloat && !is_fp8(format);
+}
+
+// The columns of that input that share a scale. Beside 8-bit weights its rounding is the larger
+// error, and so is made finer.
+constexpr int input_block(Format format) {
+  return layout_of(format).bits == 8 ? kStepTerms / 2 : kStepTerms;
 }
 
 // The GDN prepares this many rows at once, and takes at most this many columns of a state through

@@ -70,14 +70,14 @@ bool is_near_tie(int32_t token, reference::Floats logits, const Sampling& sampli
   return score >= best - kNearTie;
 }
 
-// What the CPU's integer products do to their input: each block of 32 becomes whole multiples of a
+// What the CPU's integer products do to their input: each block becomes whole multiples of a
 // 127th of its largest magnitude. With that modelled, they get no more tolerance than any other.
 void round_to_int8(const Weight& matrix, Table& x) {
-  constexpr int64_t kBlock = 32;
+  const int64_t size = matrix.format == Format::kQ8_0 ? 16 : 32;
   if (!matrix.quantised() || is_fp8(matrix.format)) return;
   for (int64_t row = 0; row < x.rows; ++row) {
-    for (int64_t first = 0; first < x.width; first += kBlock) {
-      const std::span<float> block = x[row].subspan(first, std::min(kBlock, x.width - first));
+    for (int64_t first = 0; first < x.width; first += size) {
+      const std::span<float> block = x[row].subspan(first, std::min(size, x.width - first));
       float top = 0;
       for (const float element : block) top = std::max(top, std::abs(element));
       if (top == 0) continue;

@@ -29,9 +29,9 @@ class PackedStep {
   static constexpr bool kNegatable = kLayout.bits < 8;
   // E2M1 is doubled, which gives integers from -12 to 12.
   static constexpr DotKind kKind =
-      dot_kind(kLayout.group == 16 ? 16 : kStepTerms, kWholeByte ? 255
-                                                      : kE2M1    ? 16 + 12
-                                                                 : (1 << kLayout.bits) - 1);
+      dot_kind(kLayout.group == 16 ? 16 : input_block(kFormat), kWholeByte ? 255
+                                                                : kE2M1 ? 16 + 12
+                                                                        : (1 << kLayout.bits) - 1);
   // The byte that stands for zero.
   static constexpr int kZero = kKind.is_signed ? 0 : kWholeByte ? 128 : kE2M1 ? 16 : kLayout.zero;
 

@@ -112,7 +112,9 @@ struct InputStep {
     std::memcpy(&codes, rows[row].codes + step * kStepTerms + 4 * index, sizeof(codes));
     return hn::Set(kInts, codes);
   }
-  HWY_INLINE Vector scale(int row) const { return splat(rows[row].scales[step].scale); }
+  HWY_INLINE Vector scale(int group, int row) const {
+    return splat(rows[row].scales[step].half_scales[group]);
+  }
 
   template <DotKind kKind>
   HWY_INLINE Vector sum(int group, int row) const {
@@ -121,33 +123,45 @@ struct InputStep {
   }
 };
 
-// Each step becomes whole multiples of a 127th of its largest magnitude.
-inline void round_input(const void* source, int count, Int8Row target) {
-  constexpr int kVectors = kStepTerms / kLanes;
+// Each block becomes whole multiples of a 127th of its largest magnitude.
+inline void round_input(const void* source, int count, int block, Int8Row target) {
+  constexpr int kHalf = kStepTerms / 2;
+  constexpr int kVectors = kHalf / kLanes;
   const auto* x = static_cast<const BF16*>(source);
   for (int first = 0; first < count; first += kStepTerms) {
-    Vector values[kVectors];
-    // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
-    Ints tops = hn::BitCast(kInts, splat(1e-30F));
-    HWY_UNROLL(8)
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] = load(x + first + v * kLanes, count - first - v * kLanes);
-      tops = hn::Max(tops, hn::BitCast(kInts, hn::Abs(values[v])));
+    Vector values[2][kVectors];
+    int32_t tops[2];
+    HWY_UNROLL(2)
+    for (int half = 0; half < 2; ++half) {
+      // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+      Ints top = hn::BitCast(kInts, splat(1e-30F));
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        const int column = first + half * kHalf + v * kLanes;
+        values[half][v] = load(x + column, count - column);
+        top = hn::Max(top, hn::BitCast(kInts, hn::Abs(values[half][v])));
+      }
+      tops[half] = hn::ReduceMax(kInts, top);
     }
-    const auto top = std::bit_cast<float>(hn::ReduceMax(kInts, tops));
-    const Vector factor = splat(127 / top);
-    Ints halves[2] = {hn::Zero(kInts), hn::Zero(kInts)};
-    HWY_UNROLL(8)
-    for (int v = 0; v < kVectors; ++v) {
-      constexpr hn::Rebind<int8_t, Floats> kCodes;
-      const Ints codes = hn::NearestInt(hn::Mul(values[v], factor));
-      hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, target.codes + first + v * kLanes);
-      halves[2 * v / kVectors] = hn::Add(halves[2 * v / kVectors], codes);
+    if (block == kStepTerms) tops[0] = tops[1] = std::max(tops[0], tops[1]);
+    InputScales scales;
+    HWY_UNROLL(2)
+    for (int half = 0; half < 2; ++half) {
+      const auto top = std::bit_cast<float>(tops[half]);
+      Ints sum = hn::Zero(kInts);
+      HWY_UNROLL(4)
+      for (int v = 0; v < kVectors; ++v) {
+        constexpr hn::Rebind<int8_t, Floats> kCodes;
+        const Ints codes = hn::NearestInt(hn::Mul(values[half][v], splat(127 / top)));
+        hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes,
+                   target.codes + first + half * kHalf + v * kLanes);
+        sum = hn::Add(sum, codes);
+      }
+      scales.half_scales[half] = top / 127;
+      scales.half_sums[half] = top / 127 * static_cast<float>(hn::ReduceSum(kInts, sum));
     }
-    const float scale = top / 127;
-    const auto low = static_cast<float>(hn::ReduceSum(kInts, halves[0]));
-    const auto high = static_cast<float>(hn::ReduceSum(kInts, halves[1]));
-    target.scales[first / kStepTerms] = {scale, scale * (low + high), {scale * low, scale * high}};
+    scales.sum = scales.half_sums[0] + scales.half_sums[1];
+    target.scales[first / kStepTerms] = scales;
   }
 }
 

@@ -54,8 +54,8 @@ HWY_EXPORT(repeat_dots);
 
 int64_t repeat_int8_dots(int repeats) { return HWY_DYNAMIC_DISPATCH(repeat_dots)(repeats); }
 
-void round_to_int8(const void* x, int count, Int8Row target) {
-  HWY_DYNAMIC_DISPATCH(round_input)(x, count, target);
+void round_to_int8(const void* x, int count, int block, Int8Row target) {
+  HWY_DYNAMIC_DISPATCH(round_input)(x, count, block, target);
 }
 
 const IntegerKernels& integer_kernels(Format format) {

@@ -11,7 +11,7 @@ namespace strait::cpu {
 
 // What goes with the int8 codes of one step of input.
 struct InputScales {
-  float scale;
+  float half_scales[2];  // equal, unless the block is half a step
   float sum;  // of the numbers that the codes stand for, which a weight's offset multiplies
   float half_sums[2];
 };
@@ -39,8 +39,9 @@ struct IntegerKernels {
   void (*dequantise)(const std::byte* strip, int first_step, int steps, float* target);
 };
 
-// Rounds `count` BF16 numbers, and pads them with zeros to whole steps.
-void round_to_int8(const void* x, int count, Int8Row target);
+// Rounds `count` BF16 numbers in blocks of an input_block(), and pads them with zeros to whole
+// steps.
+void round_to_int8(const void* x, int count, int block, Int8Row target);
 
 // Work to time the processor by. Returns its count of multiplications and additions.
 int64_t repeat_int8_dots(int repeats);

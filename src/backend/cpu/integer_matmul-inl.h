@@ -20,14 +20,14 @@ HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
         const Vector dot = as_floats(dots[row][v]);
         const Vector product =
             Step::kZero == 0
-                ? hn::Mul(dot, input.scale(row))
-                : hn::MulSub(dot, input.scale(row), hn::Mul(input_sum, splat(Step::kZero)));
+                ? hn::Mul(dot, input.scale(group, row))
+                : hn::MulSub(dot, input.scale(group, row), hn::Mul(input_sum, splat(Step::kZero)));
         Scaling& total = totals[row][v];
         if constexpr (Step::kLayout.group > 0) {
           const Scaling factors = step.of_group(group, v);
           total = {hn::MulAdd(product, factors.scale, total.scale),
                    hn::MulAdd(input_sum, factors.offset, total.offset)};
-        } else if constexpr (Step::kLayout.block > kStepTerms) {
+        } else if (Step::kLayout.block > kStepTerms || group > 0) {
           total = {hn::Add(product, total.scale), hn::Add(input_sum, total.offset)};
         } else {
           total = {product, input_sum};
@@ -56,7 +56,7 @@ HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
   for (int v = 0; v < kStripVectors; ++v) {
     Vector& scale = totals[0][v].scale;
     scale = hn::MulAdd(as_floats(hn::Add(dots[0][0][v], dots[1][0][v])),
-                       hn::Mul(input.scale(0), splat(0.25F)), scale);
+                       hn::Mul(input.scale(0, 0), splat(0.25F)), scale);
   }
 }
 
@@ -179,7 +179,8 @@ void multiply_integer_tile(const IntegerTile& tile) {
           const Scaling weights = step.scaling(group, v);
           Vector& sum = sums[row][v];
           if (!kKind.is_signed) sum = hn::MulAdd(weights.offset, input.sum<kKind>(group, row), sum);
-          sum = hn::MulAdd(as_floats(dots[row][v]), hn::Mul(weights.scale, input.scale(row)), sum);
+          sum = hn::MulAdd(as_floats(dots[row][v]), hn::Mul(weights.scale, input.scale(group, row)),
+                           sum);
         }
       }
     }

@@ -255,12 +255,13 @@ Table<T> shared_buffer(const Context& context, const op::Project& project, int c
 template <class T>
 void project(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::Project>();
-  const QuantisedScratch quantised =
-      prepare_quantised(context, launch, 2, context.table<T>(op.x), context.rows(op.x));
+  const Table<T> x = context.table<T>(op.x);
+  QuantisedScratch quantised(context, launch, 2, x.width);
   for (const op::Segment& segment : op.segments) {
+    quantised.prepare(context.pool, context.matrix(segment.matrix).format, x, context.rows(op.x));
     Product<T> product{.matrix = context.matrix(segment.matrix),
                        .bias = context.small_weight(segment.bias),
-                       .x = context.table<T>(op.x),
+                       .x = x,
                        .entries = context.rows(op.x),
                        .quantised = quantised};
     if (const auto* swiglu = launch.find<op::SwiGlu>()) {
@@ -311,19 +312,21 @@ void multiply_experts(const Context& context, const Launch& launch) {
   const Table<int32_t> ends = context.table<int32_t>(launch.scratch[3]);
   int32_t* starts = context.table<int32_t>(launch.scratch[4]).data;
   const Table<T> x = kUp ? context.table<T>(op.x) : by_entry(op.x);
-  multiply<T>(
-      context, launch,
-      {.matrix = context.matrix(op.matrix),
-       .x = x,
-       .entries = entries,
-       .entries_per_row = kUp ? chosen : 1,
-       .order = order,
-       .block_starts = group_by_expert({experts.data, experts.data + entries}, order,
-                                       {ends.data, ends.data + ends.width}, starts),
-       .experts = experts.data,
-       .gated = kUp,
-       .out = by_entry(op.out),
-       .quantised = prepare_quantised(context, launch, 5, x, kUp ? context.rows(op.x) : entries)});
+  QuantisedScratch quantised(context, launch, 5, x.width);
+  quantised.prepare(context.pool, context.matrix(op.matrix).format, x,
+                    kUp ? context.rows(op.x) : entries);
+  multiply<T>(context, launch,
+              {.matrix = context.matrix(op.matrix),
+               .x = x,
+               .entries = entries,
+               .entries_per_row = kUp ? chosen : 1,
+               .order = order,
+               .block_starts = group_by_expert({experts.data, experts.data + entries}, order,
+                                               {ends.data, ends.data + ends.width}, starts),
+               .experts = experts.data,
+               .gated = kUp,
+               .out = by_entry(op.out),
+               .quantised = quantised});
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

@@ -52,30 +52,36 @@ struct Int8Table {
 
 // What a launch with a quantised matrix has besides: see KernelChooser::add_quantised_scratch().
 struct QuantisedScratch {
+  QuantisedScratch() = default;
+
+  // Finds those buffers, from number `first` on.
+  QuantisedScratch(const Context& context, const Launch& launch, size_t first, int64_t width) {
+    if (launch.scratch.size() > first) tiles = context.per_thread<float>(launch.scratch[first]);
+    if (launch.scratch.size() <= first + 1) return;
+    const auto steps = ceil_div<int64_t>(width, kStepTerms);
+    input = {{context.table<int8_t>(launch.scratch[first + 1]).data, steps * kStepTerms},
+             {context.table<InputScales>(launch.scratch[first + 2]).data, steps}};
+  }
+
+  // Rounds the input for a matrix of this format, unless the one before took it the same way.
+  template <class T>
+  void prepare(Pool& pool, Format format, const Table<T>& x, int rows) {
+    if (!input || !has_integer_codes(format) || block == input_block(format)) return;
+    block = input_block(format);
+    constexpr int kTaskElements = 16384;
+    const auto width = static_cast<int>(x.width);
+    const int batch = ceil_div(kTaskElements, width);
+    pool.run(ceil_div(rows, batch), [&](int task, int) {
+      for (int row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) {
+        round_to_int8(x[row], width, block, input[row]);
+      }
+    });
+  }
+
   Table<float> tiles;
   Int8Table input;
+  int block = 0;
 };
-
-// Finds those buffers, from number `first` on, and rounds the input for all of the launch.
-template <class T>
-QuantisedScratch prepare_quantised(const Context& context, const Launch& launch, size_t first,
-                                   const Table<T>& x, int rows) {
-  if (launch.scratch.size() == first) return {};
-  QuantisedScratch scratch{context.per_thread<float>(launch.scratch[first])};
-  if (launch.scratch.size() == first + 1) return scratch;
-  const auto width = static_cast<int>(x.width);
-  const int steps = ceil_div(width, kStepTerms);
-  scratch.input = {{context.table<int8_t>(launch.scratch[first + 1]).data, steps * kStepTerms},
-                   {context.table<InputScales>(launch.scratch[first + 2]).data, steps}};
-  constexpr int kTaskElements = 16384;
-  const int batch = ceil_div(kTaskElements, width);
-  context.pool.run(ceil_div(rows, batch), [&](int task, int) {
-    for (int row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) {
-      round_to_int8(x[row], width, scratch.input[row]);
-    }
-  });
-  return scratch;
-}
 
 template <class T>
 void look_up_quantised(const Weight& table, const PackedMatrix& packed, int token, T* out) {
