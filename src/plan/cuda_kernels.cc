@@ -33,6 +33,7 @@ void check_support(const Plan& plan) {
   require(plan.dtype == DType::kBF16, fmt::format("{} activations", name_of(plan.dtype)));
   require_at_most(plan.vocabulary, kCudaMaxVocabulary, "a vocabulary");
   for (const Weight& weight : plan.weights) {
+    require_at_most(int64_t{weight.groups} * weight.rows, 1 << 30, "a count of matrix rows");
     if (weight.is_matrix) require_vectors(weight.columns, weight.name + "'s input width");
   }
   for (const Op& op : plan.ops) {
@@ -159,17 +160,7 @@ class Chooser {
 
   bool many_row_kernel() {
     if (const auto* project = fuser_.peek<Project>()) {
-      const ValueId out = project->outs.front();
-      fuser_.take(project->x_scales == kNoValue ? "matmul" : "matmul_fp8", 1);
-      const auto is_bf16 = [&](const Segment& part) {
-        return plan_.weights[part.matrix].type_name() == "bf16";
-      };
-      if (std::ranges::any_of(project->segments, is_bf16)) {
-        fuser_.add_scratch({.name = name(out, "_workspace"),
-                            .dtype = DType::kI32,
-                            .extent = Extent::kOnce,
-                            .width = kGemmWorkspaceBytes / 4});
-      }
+      matmul(*project);
     } else if (fuser_.sees<SwiGlu>()) {
       fuser_.take("swiglu", 1 + quantises(1));
     } else if (fuser_.sees<Quantise>()) {
@@ -186,6 +177,24 @@ class Chooser {
       fuser_.take("residual_norm", ops + quantises(ops));
     }
     return true;
+  }
+
+  void matmul(const Project& project) {
+    const bool fp8 = project.x_scales != kNoValue;
+    const auto is_bf16 = [&](const Segment& part) {
+      return plan_.weights[part.matrix].type_name() == "bf16";
+    };
+    fuser_.take(fp8 ? "matmul_fp8" : "matmul", 1);
+    if (!fp8 && std::ranges::none_of(project.segments, is_bf16)) return;
+    fuser_.add_scratch({.name = name(project.outs.front(), "_workspace"),
+                        .dtype = DType::kI32,
+                        .extent = Extent::kOnce,
+                        .width = kGemmWorkspaceBytes / 4});
+    if (!fp8) return;
+    // cuBLASLt takes the input's scales block by block.
+    Value by_block = plan_.values[project.x_scales];
+    by_block.name += "_by_block";
+    fuser_.add_scratch(by_block);
   }
 
   void experts() {
@@ -240,14 +249,15 @@ std::vector<Program> choose_cuda_kernels(Plan& plan, const ScheduleOptions& opti
   return programs;
 }
 
+int cuda_padded_rows(const Weight& weight) {
+  return round_up(weight.groups * weight.rows, kCudaRowAlignment);
+}
+
 int64_t cuda_weight_bytes(const Weight& weight) {
-  if (weight.quantised()) {
-    return ceil_div<int64_t>(int64_t{weight.groups} * weight.rows, Bricks::kRows) *
-           ceil_div(weight.columns, Bricks::kColumns) * Bricks(layout_of(weight.format)).bytes();
-  }
-  if (!weight.is_matrix) return weight.bytes();
-  return round_up<int64_t>(int64_t{weight.groups} * weight.rows, kCudaRowAlignment) *
-         weight.row_bytes();
+  const int rows = cuda_padded_rows(weight);
+  if (is_fp8(weight.format)) return Fp8Rows{rows, weight.columns}.bytes();
+  if (weight.quantised()) return Bricks(layout_of(weight.format)).row_at(rows, weight.columns);
+  return weight.is_matrix ? rows * weight.row_bytes() : weight.bytes();
 }
 
 }  // namespace strait

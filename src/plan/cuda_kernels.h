@@ -28,6 +28,7 @@ inline constexpr int kCudaLogitGroup = 256;
 // Chooses the GPU's kernels. It fills in each program's max_rows and launches.
 std::vector<Program> choose_cuda_kernels(Plan& plan, const ScheduleOptions& options);
 
+int cuda_padded_rows(const Weight& weight);
 int64_t cuda_weight_bytes(const Weight& weight);
 
 }  // namespace strait

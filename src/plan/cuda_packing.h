@@ -4,8 +4,26 @@
 
 namespace strait {
 
-// How the GPU holds a quantised matrix: as bricks of 8 rows by 128 columns, row of bricks after row
-// of bricks. A brick is its codes, in the order in which a warp's lanes want them, and then a
+// How the GPU holds an FP8 matrix, which is how cuBLASLt wants it: row-major codes, padded to whole
+// blocks, and then the f32 scales of all rows for the first block, for the second, and so on.
+struct Fp8Rows {
+  static constexpr int kBlock = 128;
+
+  int rows;  // of all groups, with padding
+  int columns;
+
+  STRAIT_PORTABLE constexpr int stride() const { return round_up(columns, kBlock); }
+  STRAIT_PORTABLE constexpr int64_t code_at(int row, int column) const {
+    return int64_t{row} * stride() + column;
+  }
+  STRAIT_PORTABLE constexpr int64_t scale_at(int row, int block) const {
+    return code_at(rows, 0) + 4 * (int64_t{block} * rows + row);
+  }
+  constexpr int64_t bytes() const { return scale_at(0, stride() / kBlock); }
+};
+
+// How it holds any other quantised matrix: as bricks of 8 rows by 128 columns, row of bricks after
+// row of bricks. A brick is its codes, in the order in which a warp's lanes want them, and then a
 // record of scales for each row. Wide scales that span more than a brick are repeated in each.
 struct Bricks {
   static constexpr int kRows = 8;
@@ -39,6 +57,11 @@ struct Bricks {
 
   STRAIT_PORTABLE constexpr int code_bytes() const { return kColumns * layout.bits; }
   STRAIT_PORTABLE constexpr int bytes() const { return code_bytes() + kRows * record_bytes(); }
+
+  // Where the bricks of `row`, a multiple of kRows, start.
+  constexpr int64_t row_at(int row, int columns) const {
+    return int64_t{row} / kRows * ceil_div(columns, kColumns) * bytes();
+  }
 };
 
 }  // namespace strait

@@ -3,7 +3,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 90a-real 80-virtual)
 endif()
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit 12.9 REQUIRED)
 
 add_library(strait_cuda MODULE
   call.cc ceilings.cc cuda_backend.cc load_weights.cc mailbox.cc resources.cc

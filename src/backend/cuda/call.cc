@@ -52,8 +52,12 @@ int Call::rows(ValueId id) const {
 WeightView Call::weight(WeightId id) const {
   if (id == kNoWeight) return {};
   const Weight& weight = schedule.plan.weights[id];
-  return {gpu.weights + schedule.weight_offsets[id], weight.dtype, weight.rows, weight.columns,
-          weight.format};
+  return {gpu.weights + schedule.weight_offsets[id],
+          weight.dtype,
+          weight.rows,
+          weight.columns,
+          weight.format,
+          cuda_padded_rows(weight)};
 }
 
 NormView Call::norm(const op::NormWeight& norm) const {

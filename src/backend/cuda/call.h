@@ -31,13 +31,14 @@ struct Rows {
   STRAIT_PORTABLE explicit operator bool() const { return data != nullptr; }
 };
 
-// A weight in device memory: row-major floats, or Bricks. `data` is null if it is absent.
+// A weight in device memory: row-major floats, Fp8Rows or Bricks. `data` is null if it is absent.
 struct WeightView {
   const std::byte* data = nullptr;
   DType dtype = DType::kBF16;
   int rows = 0;  // of one group
   int columns = 0;
   Format format = Format::kFloat;
+  int padded_rows = 0;  // of all groups
 };
 
 struct NormView {

@@ -18,7 +18,7 @@ constexpr unsigned kMostReaders = 12;
 
 struct Piece {
   WeightId weight;
-  int64_t first_row;
+  int first_row;
   int rows;
 };
 
@@ -31,12 +31,7 @@ class Sender {
 
   void send(const Piece& piece) {
     const Weight& weight = schedule_.plan.weights[piece.weight];
-    const Weight before = {.dtype = weight.dtype,
-                           .rows = static_cast<int>(piece.first_row),
-                           .columns = weight.columns,
-                           .format = weight.format};
-    std::byte* target =
-        gpu_.weights + schedule_.weight_offsets[piece.weight] + cuda_weight_bytes(before);
+    std::byte* matrix = gpu_.weights + schedule_.weight_offsets[piece.weight];
     if (weight.quantised() && !coded_) coded_ = allocate_device(largest_);
     if (weight.quantised() && source_ == nullptr) {
       make_dummy_rows(stream_.get(), dummy_codes(weight), piece.first_row, piece.rows,
@@ -44,11 +39,14 @@ class Sender {
     } else {
       if (!read_) read_ = allocate_pinned(largest_);
       read_rows(weight, source_, piece.first_row, piece.rows, read_.get());
-      check(cudaMemcpyAsync(weight.quantised() ? coded_.get() : target, read_.get(),
-                            piece.rows * weight.loaded_row_bytes(), cudaMemcpyHostToDevice,
-                            stream_.get()));
+      check(cudaMemcpyAsync(
+          weight.quantised() ? coded_.get() : matrix + piece.first_row * weight.row_bytes(),
+          read_.get(), piece.rows * weight.loaded_row_bytes(), cudaMemcpyHostToDevice,
+          stream_.get()));
     }
-    if (weight.quantised()) pack_bricks(stream_.get(), weight, coded_.get(), piece.rows, target);
+    if (weight.quantised()) {
+      pack_rows(stream_.get(), weight, coded_.get(), piece.first_row, piece.rows, matrix);
+    }
     check(cudaStreamSynchronize(stream_.get()));
   }
 
@@ -101,7 +99,8 @@ void load_weights(Gpu& gpu, const Schedule& schedule, const TensorSource* source
     const int64_t step =
         round_up<int64_t>(ceil_div(kPieceBytes, weight.loaded_row_bytes()), Bricks::kRows);
     for (int64_t first = 0; first < rows; first += step) {
-      pieces.push_back({id, first, static_cast<int>(std::min(step, rows - first))});
+      pieces.push_back(
+          {id, static_cast<int>(first), static_cast<int>(std::min(step, rows - first))});
     }
   }
   check(cudaStreamSynchronize(gpu.stream));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/bit_tricks.cuh"
 #include "plan/cuda_packing.h"
 
 // The order of the codes in a brick, and how a lane turns its share into exact bf16 numbers.
@@ -8,10 +8,8 @@
 // Lane 4 r + t has 16 pairs of row r: pair p is columns 8 p + 2 t and the next. Codes of 3, 5 or 6
 // bits are split into a plane of 2 or 4 low bits and a plane of the rest. A plane of b bits is b
 // words for each lane, and a word has the first elements of its pairs in its low half and the
-// second elements in its high half, so that one shift and one mask give both. Two kinds of code
-// differ:
-//  - kIq4 has its elements in order, four to a half, for byte permutes to look up;
-//  - kE4M3 has columns 16 w + 4 t to 16 w + 4 t + 3 in word w, as FP8 tensor cores take them.
+// second elements in its high half, so that one shift and one mask give both. Only kIq4 has its
+// elements in order instead, four to a half, for byte permutes to look up.
 namespace strait::cuda {
 
 STRAIT_PORTABLE constexpr int low_plane_bits(int bits) { return bits >= 8 ? 8 : bits >= 4 ? 4 : 2; }
@@ -26,59 +24,20 @@ STRAIT_PORTABLE constexpr int word_in_plane(int lane, int word, int words) {
 // The column of the code that takes field `field`, counted from bit 0, of a lane's word.
 STRAIT_PORTABLE constexpr int column_of_field(Codes codes, int bits, int lane, int word,
                                               int field) {
-  if (codes == Codes::kE4M3) return 16 * word + 4 * (lane % 4) + field;
   const int pairs = 16 / bits;
   const int pair = word * pairs + (codes == Codes::kIq4 ? field / 2 : field % pairs);
   return 8 * pair + 2 * (lane % 4) + (codes == Codes::kIq4 ? field % 2 : field / pairs);
 }
 
-// Unlike __byte_perm, a selector's high bit spreads the chosen byte's sign.
-STRAIT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
-  uint32_t result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
-  return result;
-}
-
-// An instruction takes one constant. ptxas would load a second anew for each use, unless it cannot
-// tell that it is one. Blocks are one thread deep.
-STRAIT_DEVICE uint32_t in_register(uint32_t constant) { return constant + threadIdx.z; }
-
-// (bits & mask) | others, in one instruction.
-STRAIT_DEVICE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
-  return result;
-}
-
-STRAIT_PORTABLE constexpr uint32_t twice(uint32_t half) { return half << 16 | half; }
-
-// a * b + c on pairs of bf16.
-STRAIT_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = twice(0x8000)) {
-  uint32_t result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
-}
-
-STRAIT_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  return fma_pairs(b, twice(0xBF80), a);
-}
-
-// Two FP8 bytes of a word as bf16. `selectors` picks each byte and, above it, its sign.
-STRAIT_DEVICE uint32_t widen_fp8(uint32_t word, uint32_t selectors) {
-  constexpr uint32_t kExponentGap = twice((127 + 120) << 7);
-  return fma_pairs(permute(word, 0, selectors) << 4 & twice(0x87F0), kExponentGap);
-}
-inline constexpr uint32_t kLowBytes = 0x9180;
-inline constexpr uint32_t kHighBytes = 0xB3A2;
-
 template <int kWords>
-STRAIT_DEVICE void load_plane(uint32_t (&words)[kWords], const std::byte* plane, int lane) {
+STRAIT_DEVICE void load_plane(uint32_t (&words)[kWords], const std::byte* plane) {
   struct alignas(4 * (kWords < 4 ? kWords : 4)) Run {
     uint32_t at[kWords < 4 ? kWords : 4];
   };
 #pragma unroll
   for (int first = 0; first < kWords; first += 4) {
-    const Run run = *reinterpret_cast<const Run*>(plane + 4 * word_in_plane(lane, first, kWords));
+    const Run run =
+        *reinterpret_cast<const Run*>(plane + 4 * word_in_plane(lane_id(), first, kWords));
 #pragma unroll
     for (int i = 0; i < sizeof(Run) / 4; ++i) words[first + i] = run.at[i];
   }
@@ -103,15 +62,8 @@ class BrickShare {
 
   STRAIT_DEVICE explicit BrickShare(const std::byte* brick)
       : record_(reinterpret_cast<const uint8_t*>(brick) + kCodeBytes + quad() * kRecordBytes) {
-    if constexpr (kCodes == Codes::kE4M3) {
-      // A lane's pairs lie with two of the lanes of its quad.
-      load_plane(low_, brick, 4 * quad() + quad_lane() / 2);
-      load_plane(high_, brick, 4 * quad() + quad_lane() / 2 + 2);
-    } else {
-      load_plane(low_, brick, lane_id());
-      if constexpr (kHighBits > 0)
-        load_plane(high_, brick + Bricks::kColumns * kLowBits, lane_id());
-    }
+    load_plane(low_, brick);
+    if constexpr (kHighBits > 0) load_plane(high_, brick + Bricks::kColumns * kLowBits);
   }
 
   // pair(p) + bias(8 p)
@@ -128,10 +80,7 @@ class BrickShare {
   STRAIT_DEVICE float bias(unsigned column) const { return 128 + zero(column); }
 
   STRAIT_DEVICE uint32_t pair(int p) const {
-    if constexpr (kCodes == Codes::kE4M3) {
-      return widen_fp8((p % 2 == 0 ? low_ : high_)[p / 2],
-                       quad_lane() % 2 == 0 ? kLowBytes : kHighBytes);
-    } else if constexpr (kCodes == Codes::kIq4) {
+    if constexpr (kCodes == Codes::kIq4) {
       // The table's halves are its negative and its positive entries; the wrong half gives zeros.
       const uint32_t codes = low_[p / 4] >> (p / 2 % 2 * 16);
       const uint32_t negative = permute(in_register(kIq4Sizes<0>), kIq4Sizes<4>, codes);
@@ -229,7 +178,7 @@ class BrickShare {
 
   const uint8_t* record_;
   uint32_t low_[kLowBits];
-  uint32_t high_[kCodes == Codes::kE4M3 ? 8 : kHighBits > 0 ? kHighBits : 1];
+  uint32_t high_[kHighBits > 0 ? kHighBits : 1];
 };
 
 }  // namespace strait::cuda

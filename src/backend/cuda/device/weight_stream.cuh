@@ -87,7 +87,7 @@ class WeightStream {
   STRAIT_DEVICE void refill() {
     if (next_tile_ < tiles_.end) {
       source_.fetch(matrix_, target_, CopyOnce{});
-      source_.advance(chunks_.step);
+      source_.advance(matrix_, chunks_.step);
       next_chunk_ += chunks_.step;
       if (next_chunk_ >= chunks_.end) {
         next_tile_ += tiles_.step;

@@ -3,7 +3,7 @@
 // cut by context, into splits that a second kernel merges.
 #include <numbers>
 
-#include "backend/cuda/device/brick.cuh"
+#include "backend/cuda/device/bit_tricks.cuh"
 #include "backend/cuda/device/kv_pages.cuh"
 #include "backend/cuda/device/tensor_cores.cuh"
 #include "backend/cuda/kernels/kernels.h"

@@ -21,6 +21,15 @@ STRAIT_DEVICE void copy_row(FloatLayout<T, kPlanes>, const WeightView& table, in
   }
 }
 
+STRAIT_DEVICE void copy_row(Fp8Layout, const WeightView& table, int token, Act* out) {
+  const Fp8Rows rows{table.padded_rows, table.columns};
+  for (int i = threadIdx.x; i < table.columns; i += kThreads) {
+    out[i] =
+        fp8_to_float(static_cast<uint8_t>(table.data[rows.code_at(token, i)])) *
+        *reinterpret_cast<const float*>(table.data + rows.scale_at(token, i / Fp8Rows::kBlock));
+  }
+}
+
 template <Format kFormat>
 STRAIT_DEVICE void copy_row(BrickLayout<kFormat> layout, const WeightView& table, int token,
                             Act* out) {

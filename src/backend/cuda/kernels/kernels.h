@@ -33,7 +33,8 @@ void sample(const Call& call);
 // One segment of a projection, for weights that cuBLASLt cannot multiply with the model dtype.
 void matmul_segment(const Call& call, const op::Project& project, const op::Segment& segment);
 
-// out[m, n] = x[m, k] weight[n, k]' + bias[n], all bf16 but for `out`.
+// out[m, n] = x[m, k] weight[n, k]' + bias[n], in bf16 but for `out`. With scales, x and the
+// weight are FP8, and each has its rows' scales for one block of columns after another.
 struct Gemm {
   const void* x;
   int64_t x_stride;
@@ -47,8 +48,13 @@ struct Gemm {
   int k;
   void* workspace;
   size_t workspace_bytes;
+  const void* x_scales;
+  const void* weight_scales;
 };
 void run_gemm(Gpu& gpu, const Gemm& gemm);
+
+// Writes the first `rows` rows of `from` column by column, `stride` apart.
+void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, int stride);
 
 // Brings a step from the host's tables to the device's, and resolves its stand-ins.
 struct StepUpload {
@@ -67,8 +73,8 @@ void upload_step(Gpu& gpu, StepUpload upload);
 void fill_dummy(Gpu& gpu, std::byte* target, DType dtype, int64_t count, DummyGenerator generator);
 void make_dummy_rows(cudaStream_t stream, const DummyCodes& codes, int64_t first_row, int rows,
                      std::byte* coded);
-void pack_bricks(cudaStream_t stream, const Weight& weight, std::byte* coded, int rows,
-                 std::byte* bricks);
+void pack_rows(cudaStream_t stream, const Weight& weight, std::byte* coded, int first_row, int rows,
+               std::byte* matrix);
 void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes);
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
 

@@ -1,5 +1,5 @@
 // Products with many rows that cuBLASLt cannot do: experts, which gather and scatter their rows,
-// and weights that are not bf16. A block multiplies 128 weight rows by up to 128 activation rows.
+// and weights that it cannot read. A block multiplies 128 weight rows by up to 128 activation rows.
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/device/weight_layouts.cuh"
 #include "backend/cuda/kernels/expert_tiles.h"
@@ -102,30 +102,25 @@ struct Bf16Product : Stage<Layout, Layout::kColumns / kPanelWidth, false> {
 };
 
 // Multiplies FP8 by FP8. Both scales join each chunk's sums as they are added in f32.
-struct Fp8Product : Stage<BrickLayout<Format::kFp8Block>, 1, true> {
+struct Fp8Product : Stage<Fp8Layout, 1, true> {
   static_assert(op::Quantise::kBlock == Layout::kColumns);
 
   template <int kActivePanels, class Meanwhile>
   STRAIT_DEVICE static void add(Accumulator (&sums)[kPanels], const std::byte* stage,
                                 const std::byte* weights, Meanwhile meanwhile) {
-    Strip codes;
-    float weight_scales[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const std::byte* brick = weights + half * Layout::Share::kBytes;
-      uint32_t words[8];
-      load_plane(words, brick, lane_id());
-#pragma unroll
-      for (int i = 0; i < 8; ++i) codes.at[i / 2].at[i % 2 * 2 + half] = words[i];
-      weight_scales[half] = Layout::Share(brick).scale(0);
-    }
-    codes.settle();
 #pragma unroll
     for (int panel = 0; panel < kActivePanels; ++panel) {
+      // Loading these again for each panel is cheaper than the registers to keep them in.
+      Strip codes;
+#pragma unroll
+      for (int step = 0; step < kPanelSteps; ++step)
+        codes.at[step] = load_down(shared_address(weights), 0, step);
+      codes.settle();
       Accumulator chunk;
       run_products(
           [&] { multiply_fp8(chunk, codes.at, shared_address(stage) + panel * kPanelBytes); },
           Idle{}, chunk);
+      const float weight_scales[] = {Layout::scale(weights, 0), Layout::scale(weights, 1)};
       const float* scales = reinterpret_cast<const float*>(stage + kScalesAt) + 64 * panel;
 
 #pragma unroll
@@ -201,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, Product::Layout::kPlanes == 1 ? 2 : 
   Pipeline pipeline(chunks, a.stages, [&](int chunk, int stage) {
     const Shared start = shared_address(shared_memory()) + stage * Product::kBytes;
     weights.fetch(a.matrix, start + weights_at + weights.lane_offset(), Copy{});
-    weights.advance(1);
+    weights.advance(a.matrix, 1);
     const int piece = threadIdx.x % 8;
     const int first_byte = chunk * Product::kStrips * kPanelRowBytes + 16 * piece;
 #pragma unroll

@@ -1,4 +1,4 @@
-// Turns CodedRows into bricks while a model loads.
+// Turns CodedRows into bricks or FP8 rows while a model loads.
 #include "backend/cuda/device/brick.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
@@ -12,7 +12,7 @@ struct PackArguments {
   int columns;
   int rows;
   std::byte* coded;
-  std::byte* bricks;
+  std::byte* target;
 };
 
 // Past the end of the row or the matrix a scale is 0.
@@ -62,7 +62,7 @@ __global__ void pack_kernel(const __grid_constant__ PackArguments a) {
   const int first = brick % chunks * Bricks::kColumns;
   const bool exists = index < a.rows;
   const CodedRow row(a.layout, a.columns, a.coded + index * CodedRow::bytes(a.layout, a.columns));
-  std::byte* target = a.bricks + int64_t{brick} * bricks.bytes();
+  std::byte* target = a.target + int64_t{brick} * bricks.bytes();
 
   const auto write_plane = [&](int skipped_bits, int bits) {
     auto* plane = reinterpret_cast<uint32_t*>(target + skipped_bits * Bricks::kColumns);
@@ -87,6 +87,20 @@ __global__ void pack_kernel(const __grid_constant__ PackArguments a) {
 }
 
 // One block a row.
+__global__ void pack_fp8_kernel(PackArguments a, Fp8Rows rows, int first_row) {
+  const CodedRow row(a.layout, a.columns,
+                     a.coded + blockIdx.x * CodedRow::bytes(a.layout, a.columns));
+  const int index = first_row + blockIdx.x;
+  for (int i = threadIdx.x; i < a.columns; i += blockDim.x) {
+    a.target[rows.code_at(index, i)] = std::byte{row.codes[i]};
+    if (const int block = i / Fp8Rows::kBlock; i % Fp8Rows::kBlock == 0) {
+      *reinterpret_cast<float*>(a.target + rows.scale_at(index, block)) =
+          a.layout.row_scale ? *row.row_scale : row.block_scales[block];
+    }
+  }
+}
+
+// One block a row.
 __global__ void dummy_rows_kernel(DummyCodes codes, int64_t first_row, std::byte* coded) {
   const CodedRow row(codes.layout, codes.columns,
                      coded + blockIdx.x * CodedRow::bytes(codes.layout, codes.columns));
@@ -95,11 +109,17 @@ __global__ void dummy_rows_kernel(DummyCodes codes, int64_t first_row, std::byte
 
 }  // namespace
 
-void pack_bricks(cudaStream_t stream, const Weight& weight, std::byte* coded, int rows,
-                 std::byte* bricks) {
-  const int count = ceil_div(rows, Bricks::kRows) * ceil_div(weight.columns, Bricks::kColumns);
-  pack_kernel<<<ceil_div(count, kWarps), kWarps * kWarp, 0, stream>>>(
-      {layout_of(weight.format), weight.columns, rows, coded, bricks});
+void pack_rows(cudaStream_t stream, const Weight& weight, std::byte* coded, int first_row, int rows,
+               std::byte* matrix) {
+  PackArguments a{layout_of(weight.format), weight.columns, rows, coded, matrix};
+  if (is_fp8(weight.format)) {
+    pack_fp8_kernel<<<rows, kWarps * kWarp, 0, stream>>>(
+        a, {cuda_padded_rows(weight), weight.columns}, first_row);
+  } else {
+    a.target += Bricks(a.layout).row_at(first_row, weight.columns);
+    const int count = ceil_div(rows, Bricks::kRows) * ceil_div(weight.columns, Bricks::kColumns);
+    pack_kernel<<<ceil_div(count, kWarps), kWarps * kWarp, 0, stream>>>(a);
+  }
   check(cudaGetLastError());
 }
 

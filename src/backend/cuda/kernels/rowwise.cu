@@ -89,6 +89,19 @@ __global__ void pointwise_kernel(const __grid_constant__ PointwiseArguments a) {
   a.out.store(row, column, x);
 }
 
+struct TransposeArguments {
+  Rows<float> from;
+  int rows;
+  Rows<float> to;
+};
+
+// The grid is (rows, columns). Rows that only pad get zeros.
+__global__ void transpose_kernel(TransposeArguments a) {
+  const int row = blockIdx.x * kThreads + threadIdx.x;
+  await_previous();
+  if (row < a.to.stride) a.to[blockIdx.y][row] = row < a.rows ? a.from[row][blockIdx.y] : 0;
+}
+
 void start_pointwise(const Call& call, ValueId gate, ValueId x, ValueId out) {
   const PointwiseArguments a{call.value(gate), call.value(x), Result::of(call, out),
                              call.shape.rows()};
@@ -123,6 +136,11 @@ void residual_norm(const Call& call) {
     a.shared_gate = call.value(combine->shared_gate);
   }
   call.start(residual_norm_kernel, rows, kThreads, 0, a);
+}
+
+void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, int stride) {
+  call.start(transpose_kernel, dim3(ceil_div(stride, kThreads), from.width), kThreads, 0,
+             {from, rows, {to, stride}});
 }
 
 void swiglu(const Call& call) {
