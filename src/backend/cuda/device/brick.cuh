@@ -29,6 +29,15 @@ STRAIT_PORTABLE constexpr int column_of_field(Codes codes, int bits, int lane, i
   return 8 * pair + 2 * (lane % 4) + (codes == Codes::kIq4 ? field % 2 : field / pairs);
 }
 
+// A code's bits, placed in their word. Those of kE2M1 are spread so that one shift takes them to
+// where a bf16 has them; the fourth of each half gets the bits that are left over.
+STRAIT_DEVICE uint32_t place_field(Codes codes, int bits, int field, uint32_t code) {
+  if (codes != Codes::kE2M1) return code << field * bits;
+  const uint32_t half = field % 4 < 3 ? ((code & 8) << 12 | (code & 7) << 6) >> 3 * (field % 4)
+                                      : (code & 12) << 11 | (code & 3) << 10;
+  return half << field / 4 * 16;
+}
+
 template <int kWords>
 STRAIT_DEVICE void load_plane(uint32_t (&words)[kWords], const std::byte* plane) {
   struct alignas(4 * (kWords < 4 ? kWords : 4)) Run {
@@ -89,8 +98,12 @@ class BrickShare {
       return subtract_pairs(permute(positive, in_register(k128), selectors),
                             permute(negative, in_register(k128), selectors));
     } else if constexpr (kCodes == Codes::kE2M1) {
-      // Moves the sign and the other three bits to their places, which gives the value / 2^126.
-      const uint32_t tiny = ((shifted<kLowBits>(low_, p) & twice(15)) * 0x1040) & twice(0x81C0);
+      // With the sign at bit 15 and the rest at bits 6 to 8, a bf16 is the value / 2^126.
+      const uint32_t word = low_[p / 4];
+      const uint32_t tiny =
+          p % 4 < 3 ? (word << 3 * (p % 4)) & twice(0x81C0)
+                    : mask_into(word << 1, twice(0x8000),
+                                mask_into(word >> 5, twice(0x0100), word >> 4 & twice(0x00C0)));
       return fma_pairs(tiny, twice((127 + 126) << 7));
     } else if constexpr (kLowBits == 8) {
       const uint32_t codes = shifted<8>(low_, p);

@@ -104,11 +104,10 @@ STRAIT_DEVICE void prepare_channel(const Arguments& a, const Work& work, Input* 
 }
 
 // The first threads of the last group take a row's gates each.
-STRAIT_DEVICE void prepare_gates(const Arguments& a, const Work& work, Input* inputs) {
+STRAIT_DEVICE void prepare_gates(const Arguments& a, const Work& work, float2 constants,
+                                 Input* inputs) {
   const int index = threadIdx.x % kSize;
   const int row = index - work.replays;
-  const float2 constants = a.gates.constants(blockIdx.x);
-  await_previous();
   if (row >= work.rows) return;
   const auto pending = [&]() -> float2& {
     return reinterpret_cast<float2*>(
@@ -175,11 +174,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else {
     if (out_row == 0 && in_head)
       weights[out_piece] = piece_of(a.output.norm.weight, out_piece * kPiece);
-    prepare_gates(a, work, inputs);
+    const float2 constants = a.gates.constants(head);
+    await_previous();
     if (writes) {
-      gates[out_row][out_piece] =
-          *reinterpret_cast<const uint4*>(a.output.gate[work.first_row + out_row] + out_column);
+      copy_async(shared_address(&gates[out_row][out_piece]),
+                 a.output.gate[work.first_row + out_row] + out_column, true);
     }
+    commit_copies();
+    prepare_gates(a, work, constants, inputs);
   }
   __syncthreads();
 
@@ -190,7 +192,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const auto store_state = [&](int slot) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      if (holds(i)) __stcs(stored(slot) + 4 * i, state[i]);
+      if (holds(i)) stored(slot)[4 * i] = state[i];
     }
   };
   const float q_scale = rsqrtf(static_cast<float>(shape.key_size));

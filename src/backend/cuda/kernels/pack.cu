@@ -71,7 +71,8 @@ __global__ void pack_kernel(const __grid_constant__ PackArguments a) {
       for (int field = 0; field < 32 / bits; ++field) {
         const int column = first + column_of_field(a.layout.codes, bits, lane_id(), word, field);
         const uint32_t code = exists && column < a.columns ? row.codes[column] : 0;
-        fields |= (code >> skipped_bits & ((1 << bits) - 1)) << field * bits;
+        fields |=
+            place_field(a.layout.codes, bits, field, code >> skipped_bits & ((1 << bits) - 1));
       }
       plane[word_in_plane(lane_id(), word, bits)] = fields;
     }

@@ -77,7 +77,8 @@ void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes) {
 }
 
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds) {
-  gpu.launch(reinterpret_cast<const void*>(stamp_kernel), 1, 1, 0, &nanoseconds, true);
+  gpu.launch(reinterpret_cast<const void*>(stamp_kernel), 1, 1, 0, static_cast<void*>(&nanoseconds),
+             true);
 }
 
 bool has_fp8_products() {
