@@ -65,8 +65,13 @@ STRAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "
 
 inline constexpr int kMaxStages = 5;
 
-// Waits until at most `pending` (below kMaxStages) of this thread's groups are unfinished. The
-// instruction takes only constants, and a run of predicated ones is quicker than a jump.
+// Waits until at most kPending of this thread's groups are unfinished.
+template <int kPending>
+STRAIT_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for any count below kMaxStages. A run of predicated instructions is quicker than a jump.
 template <int kCase = kMaxStages - 1>
 STRAIT_DEVICE void wait_for_copies(int pending) {
   asm volatile("{.reg .pred p; setp.le.s32 p, %0, %1; @p cp.async.wait_group %1;}" ::"r"(pending),

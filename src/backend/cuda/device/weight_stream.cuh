@@ -67,7 +67,12 @@ class WeightStream {
       float sums[2][4] = {};
 #pragma unroll 1
       for (int chunk = chunks_.first; chunk < chunks_.end; chunk += chunks_.step) {
-        wait_for_copies(stages_ - 1);
+        // Narrow codes have the deepest ring, and no instruction to spare.
+        if (stages_ == kMaxStages) [[likely]] {
+          wait_for_copies<kMaxStages - 1>();
+        } else {
+          wait_for_copies(stages_ - 1);
+        }
         __syncwarp();
         dot(ring_ + stage_ * Layout::kStageBytes, x.from(chunk * Layout::kColumns), sums);
         __syncwarp();
@@ -113,9 +118,10 @@ class WeightStream {
   typename Layout::Source source_;
 };
 
-// As few blocks as give each no more tiles than it would have with one in every place.
+// Where blocks have few tiles, as few blocks as give none more than it would have in any case.
 inline int blocks_for(int tiles, int places) {
-  return ceil_div(tiles, ceil_div(tiles, std::max(places, 1)));
+  places = std::max(places, 1);
+  return tiles >= 8 * places ? places : ceil_div(tiles, ceil_div(tiles, places));
 }
 
 // A block takes half a multiprocessor's shared memory where that gives it two stages, and leaves

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
       before = __shfl_sync(kAllLanes, sum, kWarp - 1);
     }
   }
-  wait_for_copies(0);
+  wait_for_copies<0>();
   publish();
 
   Accumulator kk;

@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  wait_for_copies(0);
+  wait_for_copies<0>();
   float4 state[kQuads];
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) state[i] = arriving[i * kThreads];

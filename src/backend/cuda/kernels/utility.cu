@@ -30,11 +30,6 @@ __global__ void fill_kernel(FillArguments a) {
   }
 }
 
-struct ReadArguments {
-  const uint4* memory;
-  int64_t count;
-};
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 __device__ bool compiled_with_wgmma = true;
 #else
@@ -43,14 +38,19 @@ __device__ bool compiled_with_wgmma = false;
 
 __device__ uint32_t read_sink;
 
-__global__ void read_kernel(ReadArguments a) {
+constexpr int kReadsAThread = 8;
+
+__global__ void read_kernel(const uint4* memory) {
+  let_next_start();
+  const uint4* mine = memory + int64_t{blockIdx.x} * kThreads * kReadsAThread + threadIdx.x;
   uint32_t mixed = 0;
-#pragma unroll 4
-  for (int64_t i = thread_in_grid(); i < a.count; i += threads_in_grid()) {
-    const uint4 bits = __ldcs(a.memory + i);
+#pragma unroll
+  for (int i = 0; i < kReadsAThread; ++i) {
+    const uint4 bits = __ldg(mine + i * kThreads);
     mixed ^= bits.x ^ bits.y ^ bits.z ^ bits.w;
   }
   if (mixed == 1) read_sink = mixed;
+  if (blockIdx.x + 1 == gridDim.x) wait_for_previous();
 }
 
 // Lets the next kernel start at once, so that it overlaps with the one before as it does otherwise.
@@ -71,9 +71,10 @@ void fill_dummy(Gpu& gpu, std::byte* target, DType dtype, int64_t count, DummyGe
 }
 
 void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes) {
-  ReadArguments a{reinterpret_cast<const uint4*>(memory), bytes / 16};
-  read_kernel<<<4 * gpu.multiprocessors, kThreads, 0, gpu.stream>>>(a);
-  check(cudaGetLastError());
+  // Reads in a row overlap, so that no gap between them counts against the memory.
+  gpu.launch(reinterpret_cast<const void*>(read_kernel),
+             bytes / (sizeof(uint4) * kThreads * kReadsAThread), kThreads, 0,
+             static_cast<void*>(&memory), true);
 }
 
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds) {
