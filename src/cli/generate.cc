@@ -19,7 +19,10 @@ std::string read_prompt(const GenerateArguments& arguments) {
 TextRequest make_request(const ModelFiles& files, const GenerateArguments& arguments,
                          const std::string& prompt) {
   TextModel model(files);
-  if (arguments.raw || (!arguments.system && !model.has_chat_template())) {
+  if (arguments.raw) return model.continue_text(prompt, arguments.reply);
+  if (!arguments.system && !model.has_chat_template()) {
+    // A chat model that has lost its template looks like a base model.
+    print_dim("[the model has no chat template, so the text is continued as with --raw]\n");
     return model.continue_text(prompt, arguments.reply);
   }
   std::vector<ChatMessage> messages;

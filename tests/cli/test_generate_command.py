@@ -56,7 +56,9 @@ def test_a_base_model_continues_the_text(strait, hybrid_copy):
     options = ["generate", hybrid_copy, "--prompt", "a", "--max-tokens", 20]
     raw = strait.out(*options, "--raw")
     (hybrid_copy / "chat_template.jinja").unlink()
-    assert strait.out(*options) == raw
+    out, err = strait.both(*options)
+    assert out == raw and "no chat template" in err
+    assert strait.both(*options, "--raw") == (raw, "")
     assert "no chat template" in strait.error(*options, "--system", "Be brief.")
     assert "no chat template" in strait.error("chat", hybrid_copy)
 
