@@ -199,7 +199,7 @@ int run_inspect(InspectArguments arguments) {
   const LaunchCost cost = total_cost(found.ledger);
   print_out(fmt::format(
       "{}, {} layers, {} on {}\n\n{}\n"
-      "A step (rows {}, sequences {}, cached tokens {}) moves {} and computes {:.3g} GFLOP:\n\n{}",
+      "A step (rows {}, sequences {}, cached tokens {}) moves {} and computes {:.3f} GFLOP:\n\n{}",
       files.config.architecture, files.config.layers.size(), name_of(found.schedule.plan.dtype),
       name_of(found.schedule.options.device), describe_memory(found), found.shape.rows(),
       found.shape.sequences(), found.shape.context, format_bytes(cost.bytes),
