@@ -102,7 +102,7 @@ struct StepShape {
 // A GPU cuts each short row's context into at most this many splits, so that few rows fill it.
 inline constexpr int kSplitsOfAStep = 256;
 constexpr int context_splits(int short_rows) {
-  return std::clamp(kSplitsOfAStep / std::max(short_rows, 1), 2, 64);
+  return std::clamp(kSplitsOfAStep / std::max(short_rows, 1), 2, 128);
 }
 
 StepShape shape_of(const Step& step);
