@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 from typing import NamedTuple
 
 
@@ -27,6 +28,9 @@ def time_strait(options: argparse.Namespace, length: int) -> Rates:
         + ["--repeats", 1, "--json"]
     )
     report = json.loads(output)
+    peak, memory = report["peak_memory_bytes"] / 1e6, report["memory"]
+    weights, cache = memory["weights"] / 1e6, memory["cache"] / 1e6
+    print(f"Strait, MB: peak {peak:.0f}, weights {weights:.0f}, cache {cache:.0f}", file=sys.stderr)
     return Rates(report["prefill_tokens_per_s"], report["decode_tokens_per_s"])
 
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import library_writers as library
 import quantised_writers as writers
@@ -13,7 +14,7 @@ import torch
 from random_models import RandomModel, edit_json
 from safetensors.torch import load_file, save_file
 
-WIDTHS = {
+WIDTHS: dict[str, Any] = {
     "hidden_size": 256,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -92,7 +93,7 @@ def save_shards(tensors, folder):
 def _nvidia():
     """The structure of nvidia/Qwen3.6-35B-A3B-NVFP4."""
     fp8, nvfp4 = {"quant_algo": "FP8"}, {"quant_algo": "W4A16_NVFP4", "group_size": 16}
-    layers = {"lm_head": nvfp4}
+    layers: dict[str, Any] = {"lm_head": nvfp4}
     for index, kind in enumerate(WIDTHS["layer_types"]):
         layer = f"model.language_model.layers.{index}"
         gdn = [f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj")]
@@ -159,7 +160,8 @@ def int4(group=None, symmetric=True):
 
 
 def _compressed(model, schemes, own_writers=None, dtype=torch.bfloat16):
-    groups, writers_by_pattern = {}, {}
+    groups = {}
+    writers_by_pattern: dict[str, Any] = {}
     for index, (pattern, (format_name, arguments)) in enumerate(schemes.items()):
         inputs = FP8 | {"dynamic": True} if arguments["num_bits"] == 8 else None
         group = {"format": format_name, "weights": arguments, "input_activations": inputs}

@@ -82,7 +82,7 @@ size_t count_layers(const ModelConfig& config, Mixer mixer) {
 
 // The rows of a value that the step's launches load, or store.
 int64_t rows_moved(const Schedule& schedule, const StepShape& shape, const std::string& name,
-                   std::vector<ValueId> Launch::*moved) {
+                   std::vector<ValueId> Launch::* moved) {
   int64_t rows = 0;
   for (const Launch& launch : schedule.program_for(shape.rows()).launches) {
     for (const ValueId id : launch.*moved) {
@@ -266,7 +266,7 @@ TEST_P(EveryLedger, AccountsForTheArena) {
 // The figures follow from the shapes: 48 states of 48 x 128 x 128 floats, and so on.
 TEST(Ledger, CountsThe27BsDecodeStep) {
   const Ledger ledger = make_ledger(schedule_of(models::qwen3_6_27b(), Device::kCuda), kDecode);
-  const auto total = [&](const std::string& name, int64_t LedgerEntry::*bytes) {
+  const auto total = [&](const std::string& name, int64_t LedgerEntry::* bytes) {
     int64_t sum = 0;
     for (const LedgerEntry& entry : entries_named(ledger, name)) sum += entry.*bytes;
     return sum;

@@ -41,8 +41,7 @@ class RealSchedule : public testing::TestWithParam<std::tuple<models::Named, Dev
 
   static std::string name(const testing::TestParamInfo<ParamType>& info) {
     std::string name = std::get<models::Named>(info.param).name;
-    std::ranges::replace_if(
-        name, [](char letter) { return letter == '.' || letter == '-'; }, '_');
+    std::ranges::replace_if(name, [](char letter) { return letter == '.' || letter == '-'; }, '_');
     return name + (std::get<Device>(info.param) == Device::kCpu ? "_Cpu" : "_Cuda");
   }
 

@@ -19,7 +19,7 @@ WEATHER = {
         },
     },
 }
-OPTIONS = {
+OPTIONS: dict[str, list[object]] = {
     "tools": [[WEATHER], [WEATHER, WEATHER], []],
     "enable_thinking": [True, False],
     "preserve_thinking": [True, False],
