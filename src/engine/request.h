@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "base/token_filter.h"
 #include "plan/sampling.h"
 
 namespace strait {
@@ -27,8 +29,19 @@ struct Request {
   std::vector<int32_t> end_tokens;
   std::shared_ptr<DraftSource> drafts;
 
-  // Reports each token of the prompt after the first, and generates nothing.
+  int min_tokens = 0;             // the end tokens are banned until the reply has so many
+  std::vector<TokenBias> biases;  // at most one for a token
+  std::shared_ptr<TokenFilter> filter;
+  int top_logprobs = 0;  // the likeliest tokens to report with each one
+
+  // Also reports each token of the prompt after the first. Only then may max_tokens be 0.
   bool score = false;
+
+  int priority = 0;        // lower starts sooner and is preempted later
+  std::string cache_salt;  // requests share cached tokens only if theirs are equal
+  // Prompt lengths, rising, at which later requests are likely to part from this one. A recurrent
+  // state is saved there, room permitting.
+  std::vector<int> fork_points;
 
   // A turn of a conversation takes over the cache of the turn before and leaves its own behind.
   bool conversation = false;
@@ -39,13 +52,23 @@ struct Request {
 // Fails if the prompt is empty, too long or not of this vocabulary.
 void check_request(const Request& request, int context, int vocabulary);
 
-enum class Finish : uint8_t { kNotYet, kEndToken, kMaxTokens, kContextFull };
+// kFilterFailed comes with no token.
+enum class Finish : uint8_t { kNotYet, kEndToken, kMaxTokens, kContextFull, kFilterFailed };
+
+// A request has left the queue for the first time.
+struct StartEvent {
+  RequestId request = 0;
+  int cached_tokens = 0;
+};
 
 struct TokenEvent {
   RequestId request = 0;
   int32_t token = 0;
   float logprob = 0;
   Finish finish = Finish::kNotYet;
+  bool of_prompt = false;
+  int rank = 0;                       // from 1; 0 unless top_logprobs was asked for
+  std::span<const TokenLogprob> top;  // valid as long as the event
 };
 
 }  // namespace strait

@@ -7,8 +7,22 @@
 
 namespace strait {
 
+inline constexpr int kMaxTopLogprobs = 20;
+
+// Added to a token's logit. Minus infinity bans the token.
+struct TokenBias {
+  int32_t token = 0;
+  float bias = 0;
+};
+
+struct TokenLogprob {
+  int32_t token = 0;
+  float logprob = 0;
+};
+
 // How a token is drawn from a row of logits, in this order:
-//  1. Ids from `token_limit` on are dropped, and the others penalised.
+//  1. Ids from `token_limit` on and those that a mask forbids are dropped. The others are biased,
+//     then penalised.
 //  2. At temperature 0 the highest wins, and the lowest id among equals.
 //  3. Otherwise logits are divided by the temperature. Min-p, top-k and then top-p, which sees the
 //     survivors renormalised, each drop what lies below a threshold; ties with it stay.

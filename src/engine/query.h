@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "checkpoint/generation_config.h"
+#include "plan/sampling.h"
+#include "text/constraints.h"
+#include "text/conversation.h"
+
+namespace strait {
+
+// Text to continue as it stands. Control tokens in it count.
+struct TextPrompt {
+  std::string text;
+  bool add_special_tokens = true;
+};
+
+using Prompt = std::variant<Conversation, TextPrompt, std::vector<int32_t>>;
+
+// Ends a reply once some pattern of tokens has come `min_count` times in a row.
+struct LoopDetection {
+  int min_pattern_size = 1;
+  int max_pattern_size = 0;  // 0 turns it off
+  int min_count = 0;
+};
+
+// The one request that every API and command makes. The model's defaults fill in what it leaves
+// out.
+struct Query {
+  std::vector<Prompt> prompts;
+  int replies_each = 1;                       // reply r to prompt p is choice p * replies_each + r
+  std::optional<int> truncate_prompt_tokens;  // keeps the last so many; -1 is as many as fit
+
+  GenerationConfig generation;  // its stop_tokens add to the model's; max_new_tokens may be 0
+  std::optional<uint64_t> seed;
+  std::vector<TokenBias> biases;
+  Constraints constraints;
+
+  std::vector<std::string> stops;
+  bool include_stop = false;  // in the answer
+  int min_tokens = 0;
+  bool ignore_eos = false;
+  bool skip_special_tokens = true;
+  LoopDetection loop_detection;
+
+  // How many of the likeliest tokens come with each token of the reply, and of the prompt. The
+  // prompt's tokens are reported only if the second is set.
+  int top_logprobs = 0;
+  std::optional<int> prompt_logprobs;
+  bool report_prompt_text = false;
+
+  int priority = 0;  // lower runs sooner
+  std::string cache_salt;
+};
+
+}  // namespace strait

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/event.h"
+#include "engine/query.h"
+#include "engine/text_model.h"
+
+namespace strait {
+
+// The replies to one query while they are made. One thread at a time uses it. Destroying it cancels
+// what is left; it must not outlive its service.
+class Generation {
+ public:
+  virtual ~Generation() = default;
+
+  // What has happened since the last call, without waiting. Tokens become text here, so the engine
+  // never waits for a reader. Throws a Refusal if the replies cannot go on.
+  virtual std::vector<Event> poll() = 0;
+  // Whether poll() has given every choice's Finished.
+  virtual bool done() const = 0;
+};
+
+struct EngineLoad {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;     // the share of pages that running requests hold
+  int64_t prompt_tokens = 0;  // of the requests that have started
+  int64_t cached_tokens = 0;  // among them
+  int64_t reply_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t draft_rounds = 0;
+  int64_t drafts = 0;
+  int64_t accepted_drafts = 0;
+};
+
+// Drives an engine on a thread of its own, for queries from any number of threads.
+class Service {
+ public:
+  // Both outlive it. Past `max_waiting` replies that have not started, queries are refused.
+  Service(const TextModel& model, Engine& engine, int max_waiting);
+  ~Service();
+
+  // Renders, tokenises and compiles grammars on the caller's thread, and throws if the query is
+  // refused. `wake` is called on the engine's thread when poll() has news, must return at once, and
+  // is not called once the generation is destroyed.
+  std::unique_ptr<Generation> submit(Query query, std::function<void()> wake);
+
+  EngineLoad load() const;
+  // What stopped the engine, if anything has.
+  std::optional<std::string> fault() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace strait
