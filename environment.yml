@@ -18,3 +18,6 @@ dependencies:
   - libutf8proc=2.11
   - indicators=2.3
   - libedit=3.1
+  - libboost-headers=1.91
+  - prometheus-cpp=1.3
+  - yaml-cpp=0.8

@@ -9,8 +9,6 @@
 
 namespace strait {
 
-inline constexpr int32_t kNoSlot = -1;
-
 constexpr int pages_for(int tokens) { return tokens / kPageTokens + (tokens % kPageTokens != 0); }
 
 // One sequence's part of the cache, as it will be once the steps planned so far have run.

@@ -28,6 +28,7 @@ Scheduler::Scheduler(const Limits& limits, int vocabulary, bool recurrent)
   step_.tokens.reserve(limits.rows);
   step_.pages.reserve(limits.pages);
   step_.targets.reserve(limits.outputs);
+  step_.saves.reserve(limits.sequences);
   events_.reserve(limits.outputs);
 }
 
@@ -155,6 +156,7 @@ void Scheduler::write_step(Batch& batch) {
   step_.tokens.clear();
   step_.pages.clear();
   step_.targets.clear();
+  step_.saves.clear();
   std::ranges::partition(batch.shares,
                          [](const Share& share) { return share.rows <= kMaxShortRows; });
 
@@ -200,8 +202,9 @@ void Scheduler::write_sequence(const Share& share) {
 
   const int save_at = std::min(job.request.shared_prefix, job.request.sampling.prompt_length);
   if (holding.snapshot_slot != kNoSlot && save_at > position && save_at <= position + sure_rows) {
-    sequence.save_after = save_at - position;
-    sequence.save_slot = holding.snapshot_slot;
+    sequence.first_save = static_cast<int32_t>(step_.saves.size());
+    sequence.saves = 1;
+    step_.saves.push_back({save_at - position, holding.snapshot_slot});
     holding.snapshot_length = save_at;
   }
   step_.sequences.push_back(sequence);

@@ -6,9 +6,12 @@
 
 namespace strait {
 
-// The row after a chunk that starts at `row`. A chunk ends wherever the state is to be saved.
-STRAIT_PORTABLE constexpr int chunk_end(int row, int save_row, int end_row) {
-  return std::min(row + kChunkRows, row < save_row ? save_row : end_row);
+// Where chunks must end next, with `done` of a sequence's `rows` behind: at a save, or at its end.
+STRAIT_PORTABLE constexpr int next_stop(int done, int rows, std::span<const Save> saves) {
+  for (const Save& save : saves) {
+    if (save.after > done) return save.after;
+  }
+  return rows;
 }
 
 // A step as the GPU's kernels see it. Graphs hold only these addresses, so one graph serves every
@@ -19,10 +22,13 @@ struct StepTables {
     int32_t outputs;
     int32_t sequences;
     int32_t short_sequences;
-    // Where the results go, in the host's memory.
+    // In the host's memory: the masks, which are read once, and where the results go.
+    const uint32_t* masks;
     int32_t* tokens;
     float* logprobs;
     int32_t* accepted;
+    int32_t* ranks;
+    TokenLogprob* top;
   };
 
   // With no stand-ins left.
@@ -57,6 +63,12 @@ struct StepTables {
   Output* outputs = nullptr;
   Chunk* chunks = nullptr;
   int32_t* pages = nullptr;
+  Save* saves = nullptr;
+  TokenBias* biases = nullptr;
+
+  STRAIT_PORTABLE std::span<const Save> saves_of(const Sequence& sequence) const {
+    return {saves + sequence.first_save, static_cast<size_t>(sequence.saves)};
+  }
 
   static int64_t bytes(const Limits& limits) {
     return StepTables{}.for_each_table(limits, [](auto*, int64_t) {});
@@ -83,8 +95,10 @@ struct StepTables {
     add(sequences, limits.sequences);
     add(rows, limits.rows);
     add(outputs, limits.outputs);
-    add(chunks, limits.rows / kChunkRows + int64_t{2} * limits.sequences);
+    add(chunks, limits.rows / kChunkRows + int64_t{1 + kMaxSaves} * limits.sequences);
     add(pages, int64_t{limits.sequences} * ceil_div(limits.context, kPageTokens));
+    add(saves, int64_t{limits.sequences} * kMaxSaves);
+    add(biases, int64_t{limits.sequences} * kMaxBiases);
     return size;
   }
 };

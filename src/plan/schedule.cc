@@ -135,6 +135,17 @@ Schedule make_schedule(Plan plan, const ScheduleOptions& options) {
 int64_t page_bytes(const Plan& plan) { return bytes_per(Extent::kPages, plan); }
 int64_t slot_bytes(const Plan& plan) { return bytes_per(Extent::kSlots, plan); }
 
+std::vector<CacheRegion> cache_regions(const Schedule& schedule, Extent extent) {
+  std::vector<CacheRegion> regions;
+  for (size_t id = 0; id < schedule.plan.values.size(); ++id) {
+    const Value& value = schedule.plan.values[id];
+    if (value.extent == extent) {
+      regions.push_back({schedule.programs.front().offsets[id], value.row_bytes()});
+    }
+  }
+  return regions;
+}
+
 int64_t capacity_of(Extent extent, const Limits& limits, int max_rows) {
   switch (extent) {
     case Extent::kRows:

@@ -62,6 +62,13 @@ Schedule make_schedule(Plan plan, const ScheduleOptions& options);
 int64_t page_bytes(const Plan& plan);
 int64_t slot_bytes(const Plan& plan);
 
+// Where the cache block holds one value's pages or slots: `bytes` for each, from `offset` on.
+struct CacheRegion {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+std::vector<CacheRegion> cache_regions(const Schedule& schedule, Extent extent);
+
 // The rows that a value of this extent has room for, in a program of `max_rows`.
 int64_t capacity_of(Extent extent, const Limits& limits, int max_rows);
 

@@ -13,6 +13,50 @@ void require(bool holds, std::string_view rule) {
 
 bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
 
+bool is_run_of(int64_t first, int64_t count, int64_t most, int64_t size) {
+  return within(count, 0, most) && within(first, 0, size - count);
+}
+
+void check_saves(const Sequence& sequence, const Step& step, const Limits& limits) {
+  require(is_run_of(sequence.first_save, sequence.saves, kMaxSaves, std::ssize(step.saves)),
+          "too many saves");
+  int after = 0;
+  for (const Save& save : step.saves_of(sequence)) {
+    require(within(save.after, after + 1, sequence.rows - sequence.drafts),
+            "the state can be saved only after a committed row, once, and in order");
+    require(within(save.slot, 0, limits.slots - 1) && save.slot != sequence.slot,
+            "no such slot to save in");
+    after = save.after;
+  }
+}
+
+void check_steering(const Step& step, const Limits& limits, int vocabulary) {
+  const int64_t masks = std::ssize(step.masks) / mask_words(vocabulary);
+  require(masks <= limits.masks() && step.masks.size() % mask_words(vocabulary) == 0,
+          "too many masks, or part of one");
+  require(std::ssize(step.biases) <= int64_t{limits.sequences} * kMaxBiases, "too many biases");
+  for (const TokenBias& bias : step.biases) {
+    require(within(bias.token, 0, vocabulary - 1), "a biased token is not in the vocabulary");
+  }
+  for (const Sequence& sequence : step.sequences) {
+    require(is_run_of(sequence.first_bias, sequence.biases, kMaxBiases, std::ssize(step.biases)),
+            "too many biases");
+    require(is_run_of(sequence.first_mask, sequence.masks, sequence.outputs, masks),
+            "no such mask, or more masks than outputs");
+    require(within(sequence.top_logprobs, 0, std::min(kMaxTopLogprobs, vocabulary)),
+            "too many of the likeliest tokens");
+  }
+}
+
+void check_copies(const std::vector<CacheCopy>& copies, int count, const Limits& limits) {
+  require(std::ssize(copies) <= limits.copies(), "too many copies");
+  for (const CacheCopy& copy : copies) {
+    require(
+        within(copy.from, 0, count - 1) && within(copy.to, 0, count - 1) && copy.from != copy.to,
+        "no such page or slot to copy");
+  }
+}
+
 void check_sequence(const Sequence& sequence, const Step& step, const Limits& limits) {
   require(within(sequence.slot, 0, limits.slots - 1), "no such slot");
   require(sequence.rows > 0, "a sequence has no rows");
@@ -21,11 +65,6 @@ void check_sequence(const Sequence& sequence, const Step& step, const Limits& li
   require(sequence.drafts == 0 || (within(sequence.rows, sequence.drafts + 1, kMaxShortRows) &&
                                    sequence.outputs == sequence.rows),
           "drafts need a short sequence whose first row is no draft and whose rows are outputs");
-  require(within(sequence.save_after, 0, sequence.rows - sequence.drafts),
-          "the state can be saved only after a committed row");
-  require(sequence.save_after == 0 || (within(sequence.save_slot, 0, limits.slots - 1) &&
-                                       sequence.save_slot != sequence.slot),
-          "no such slot to save in");
   require(sequence.position >= kSlotLength, "a position is negative");
   const int64_t end = int64_t{std::max(sequence.position, 0)} + sequence.rows;
   require(end <= limits.context, "a sequence passes the context length");
@@ -35,6 +74,14 @@ void check_sequence(const Sequence& sequence, const Step& step, const Limits& li
 }
 
 }  // namespace
+
+void StepResult::resize(int outputs, int sequences) {
+  tokens.resize(outputs);
+  logprobs.resize(outputs);
+  accepted.resize(sequences);
+  ranks.resize(outputs);
+  top.resize(static_cast<size_t>(outputs) * kMaxTopLogprobs);
+}
 
 StepShape shape_of(const Step& step) {
   StepShape shape;
@@ -62,6 +109,7 @@ void check_step(const Step& step, const Limits& limits, int vocabulary) {
   bool past_short = false;
   for (const Sequence& sequence : step.sequences) {
     check_sequence(sequence, step, limits);
+    check_saves(sequence, step, limits);
     require(!past_short || sequence.rows > kMaxShortRows, "a short sequence follows a long one");
     past_short = sequence.rows > kMaxShortRows;
     require(sequence.first_row == rows && sequence.first_output == outputs,
@@ -80,6 +128,10 @@ void check_step(const Step& step, const Limits& limits, int vocabulary) {
     require(within(target, kNoTarget, vocabulary - 1), "a target is not in the vocabulary");
   }
   for (const int32_t page : step.pages) require(within(page, 0, limits.pages - 1), "no such page");
+  require(std::ssize(step.saves) <= int64_t{limits.sequences} * kMaxSaves, "too many saves");
+  check_steering(step, limits, vocabulary);
+  check_copies(step.page_copies, limits.pages, limits);
+  check_copies(step.slot_copies, limits.slots, limits);
 }
 
 }  // namespace strait

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
+#include "base/token_filter.h"
 #include "plan/sampling.h"
 
 namespace strait {
@@ -22,6 +24,31 @@ inline constexpr int32_t kSlotLength = -1;   // as Sequence::position
 inline constexpr int32_t kLastSampled = -1;  // as a sequence's first token
 
 inline constexpr int32_t kNoTarget = -1;
+inline constexpr int32_t kNoSlot = -1;
+
+// Of one sequence in one step.
+inline constexpr int kMaxSaves = 8;
+inline constexpr int kMaxBiases = 2048;
+
+// The state after so many of a sequence's rows (no drafts among them) is also left in `slot`, which
+// nothing else in the step uses, and from which a sequence can go on.
+struct Save {
+  int32_t after = 0;
+  int32_t slot = 0;
+};
+
+STRAIT_PORTABLE constexpr int32_t slot_saved_after(std::span<const Save> saves, int rows) {
+  for (const Save& save : saves) {
+    if (save.after == rows) return save.slot;
+  }
+  return kNoSlot;
+}
+
+// Of a whole page or a whole slot, in every layer.
+struct CacheCopy {
+  int32_t from = 0;
+  int32_t to = 0;
+};
 
 // One sequence's share of a step.
 struct Sequence {
@@ -46,12 +73,28 @@ struct Sequence {
   int32_t first_output = 0;
   int32_t outputs = 0;
 
-  // If positive, the state after so many rows (no drafts among them) is also left in `save_slot`,
-  // which no sequence of the step uses, and from which a sequence can go on.
-  int32_t save_after = 0;
-  int32_t save_slot = 0;
+  // Its run of Step::saves, by rising `after`.
+  int32_t first_save = 0;
+  int32_t saves = 0;
+
+  // Its run of Step::biases, with at most one for a token. They apply to all its outputs.
+  int32_t first_bias = 0;
+  int32_t biases = 0;
+
+  // Its run of Step::masks, counted in masks: one for each of its last `masks` outputs.
+  int32_t first_mask = 0;
+  int32_t masks = 0;
+
+  // If positive, each output also reports its token's rank and so many of the likeliest tokens.
+  int32_t top_logprobs = 0;
 
   Sampling sampling;
+
+  // The mask of one of the step's outputs, or a negative number if it has none.
+  STRAIT_PORTABLE int mask_of(int output) const {
+    const int index = output - (first_output + outputs - masks);
+    return index < 0 ? index : first_mask + index;
+  }
 };
 
 // What a back end remembers of a slot between steps.
@@ -67,12 +110,37 @@ struct Step {
   std::vector<int32_t> tokens;   // one a row
   std::vector<int32_t> pages;    // the sequences' page tables, one after another
   std::vector<int32_t> targets;  // one an output: the token to score instead of sampling one
+  std::vector<Save> saves;
+  std::vector<TokenBias> biases;
+  std::vector<uint32_t> masks;  // mask_words() each
+
+  // Made before any row runs, and after the step before. No target is named twice in its list.
+  std::vector<CacheCopy> page_copies;
+  std::vector<CacheCopy> slot_copies;
+
+  std::span<const Save> saves_of(const Sequence& sequence) const {
+    return std::span(saves).subspan(sequence.first_save, sequence.saves);
+  }
+  std::span<const TokenBias> biases_of(const Sequence& sequence) const {
+    return std::span(biases).subspan(sequence.first_bias, sequence.biases);
+  }
 };
 
 struct StepResult {
   std::vector<int32_t> tokens;    // one an output
-  std::vector<float> logprobs;    // of those tokens, before penalties, temperature and filters
+  std::vector<float> logprobs;    // of those tokens, from the logits as the model gives them
   std::vector<int32_t> accepted;  // drafts, one count a sequence
+
+  // These have room for every output, and are set only where Sequence::top_logprobs asks.
+  std::vector<int32_t> ranks;     // one more than the number of likelier tokens
+  std::vector<TokenLogprob> top;  // kMaxTopLogprobs an output; the lower id first among equals
+
+  std::span<const TokenLogprob> top_of(int output, int count) const {
+    return std::span(top).subspan(output * kMaxTopLogprobs, count);
+  }
+
+  // Allocates only to pass its largest size so far.
+  void resize(int outputs, int sequences);
 };
 
 // The largest step that a back end must take, and the cache that it keeps.
@@ -84,6 +152,9 @@ struct Limits {
   int context = 1;  // tokens of one sequence
   int pages = 1;
   int slots = 1;
+
+  int masks() const { return sequences * (1 + drafts); }
+  int copies() const { return 2 * sequences; }  // of pages, and as many of slots
 };
 
 // The sizes of a step, which decide its kernels and its traffic.

@@ -24,7 +24,7 @@ std::span<const TokenEvent> SimulatedEngine::step() {
     StepResult& result = results_.emplace_back();
     for (const Sequence& sequence : step->sequences) {
       EXPECT_TRUE(slots.insert(sequence.slot).second);
-      EXPECT_TRUE(sequence.save_after == 0 || slots.insert(sequence.save_slot).second);
+      for (const Save& save : step->saves_of(sequence)) EXPECT_TRUE(slots.insert(save.slot).second);
       run(*step, sequence, result);
     }
     steps_.push_back(*step);
@@ -71,9 +71,9 @@ void SimulatedEngine::run(const Step& step, const Sequence& sequence, StepResult
     ++accepted;
   }
   result.accepted.push_back(accepted);
-  if (sequence.save_after > 0) {
-    const int saved = start + sequence.save_after;
-    slots_[sequence.save_slot] = {{tokens.begin(), tokens.begin() + saved}, saved};
+  for (const Save& save : step.saves_of(sequence)) {
+    const int saved = start + save.after;
+    slots_[save.slot] = {{tokens.begin(), tokens.begin() + saved}, saved};
   }
   tokens.resize(start + sure_rows + accepted);
   const int32_t last_token =

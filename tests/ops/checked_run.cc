@@ -200,7 +200,8 @@ void CheckedRun::check_output(int output) {
   const reference::Floats logits = reference_.logits()[output];
   if (!all_finite(logits)) return;  // reported where the NaN arose
   const reference::Row& row = reference_.output(output);
-  const Sampling& sampling = step.sequences[row.sequence].sampling;
+  const Sequence& sequence = step.sequences[row.sequence];
+  const Sampling& sampling = sequence.sampling;
   const auto complain = [&](const std::string& kind, const std::string& what) {
     report(kind,
            fmt::format("{} {} of output {} {}: {}; T {} k {} p {} min_p {} penalties {}/{}/{} "
@@ -220,21 +221,37 @@ void CheckedRun::check_output(int output) {
     if (token != step.targets[output]) complain("token", fmt::format("got {}", token));
   } else {
     const std::vector<int32_t> history = reference_.history(row);
-    const std::vector<double> scores = reference::token_scores(logits, sampling, history);
+    const std::vector<float> steered = reference::steer(logits, step, sequence, output);
+    const std::vector<double> scores = reference::token_scores(steered, sampling, history);
     const int32_t want = reference::first_highest(scores);
     const auto describe = [&](int32_t id) {
       return fmt::format("{} (logit {:.6g}, rank {}, score {:.6g}, seen {} times)", id, logits[id],
                          std::ranges::count_if(logits, [&](float x) { return x > logits[id]; }),
                          scores[id], std::ranges::count(history, id));
     };
-    if (token != want && !is_near_tie(token, logits, sampling, history)) {
+    if (token != want && !is_near_tie(token, steered, sampling, history)) {
       complain("token", fmt::format("got {}, want {}", describe(token), describe(want)));
     }
   }
-  const double logprob = reference::log_probability(logits, token);
-  if (!(std::abs(result.logprobs[output] - logprob) <= kNearTie * std::max(1.0, -logprob))) {
-    complain("logprob", fmt::format("got {}, want {}", result.logprobs[output], logprob));
+  const auto check_logprob = [&](TokenLogprob got) {
+    const double want = reference::log_probability(logits, got.token);
+    if (!(std::abs(got.logprob - want) <= kNearTie * std::max(1.0, -want))) {
+      complain("logprob", fmt::format("got {} for {}, want {}", got.logprob, got.token, want));
+    }
+  };
+  check_logprob({token, result.logprobs[output]});
+  if (sequence.top_logprobs == 0) return;
+
+  const auto rank = 1 + std::ranges::count_if(logits, [&](float x) { return x > logits[token]; });
+  if (result.ranks[output] != rank) {
+    complain("rank", fmt::format("got {}, want {}", result.ranks[output], rank));
   }
+  const auto top = result.top_of(output, sequence.top_logprobs);
+  const std::vector<int32_t> want = reference::likeliest(logits, sequence.top_logprobs);
+  if (!std::ranges::equal(top, want, {}, &TokenLogprob::token)) {
+    return complain("likeliest", fmt::format("got {} first, want {}", top.front().token, want));
+  }
+  std::ranges::for_each(top, check_logprob);
 }
 
 void CheckedRun::expect_same_when_replayed() {
@@ -297,7 +314,9 @@ std::string CheckedRun::name_row(const reference::Row& row) const {
                                  sequence.slot, sequence.rows, row.position);
   if (sequence.position == kSlotLength) name += " by kSlotLength";
   if (sequence.drafts > 0) name += fmt::format(", {} drafts", sequence.drafts);
-  if (sequence.save_after > 0) name += fmt::format(", saves after {}", sequence.save_after);
+  for (const Save& save : records_.back().step.saves_of(sequence)) {
+    name += fmt::format(", saves after {}", save.after);
+  }
   return name + ")";
 }
 

@@ -4,9 +4,10 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <numeric>
+#include <set>
 #include <utility>
 
+#include "backend/reference/sampler.h"
 #include "ops/checked_run.h"
 #include "ops/test_models.h"
 
@@ -143,11 +144,57 @@ TEST_P(Draws, GiveWayToTargets) {
   run.step({{.rows = 12, .outputs = 10, .targets = {last, kNoTarget, 3, 255}}, {.slot = 1}});
 }
 
+TEST_P(Draws, ObeyBiasesAndMasks) {
+  Plan plan = record(3);
+  const int32_t last = plan.vocabulary - 1;
+  CheckedRun run(std::move(plan), device(), kLimits);
+  const auto some_tokens = [&](int count) {
+    std::set<int32_t> tokens = {0, last};
+    while (std::ssize(tokens) < count) tokens.insert(run.script().pick(0, last));
+    return std::vector(tokens.begin(), tokens.end());
+  };
+  std::vector<Turn> turns;
+  for (const Sampling& sampling :
+       std::vector<Sampling>{{},
+                             {.temperature = 1, .token_limit = last},
+                             {.temperature = 2, .top_k = 20, .top_p = 0.8F},
+                             {.repetition_penalty = 2, .presence_penalty = 1}}) {
+    for (const auto& [biased, masked] : {std::pair(true, false), {false, true}, {true, true}}) {
+      Turn turn{
+          .slot = static_cast<int>(turns.size()), .rows = 3, .outputs = 3, .sampling = sampling};
+      for (const int32_t token : biased ? some_tokens(700) : std::vector<int32_t>()) {
+        const int bias = run.script().pick(-10, 10);
+        turn.biases.push_back({token, bias < -5 ? -INFINITY : static_cast<float>(bias)});
+      }
+      if (masked) turn.allowed = {some_tokens(12), some_tokens(600)};
+      turns.push_back(turn);
+    }
+  }
+  run.step(turns);
+  run.step({turns[5], turns[1]});
+
+  const StepResult forced =
+      run.step({{.biases = {{last, 100}}},
+                {.slot = 1, .biases = {{5, 100}}, .allowed = {{33}}},
+                {.slot = 2, .biases = {{7, -INFINITY}}, .allowed = {{7, 8}}}});
+  EXPECT_EQ(forced.tokens, (std::vector<int32_t>{last, 33, 8}));
+  run.expect_same_when_replayed();
+}
+
+TEST_P(Draws, ComeWithRanksAndTheLikeliestTokens) {
+  CheckedRun run(record(3), device(), kLimits);
+  const Sampling hot{.temperature = 3, .top_k = 500};
+  run.step({{.top_logprobs = 1}, {.slot = 1}, {.slot = 2, .sampling = hot, .top_logprobs = 5}});
+  run.step({{.rows = 12, .outputs = 4, .targets = {0, 1002, 3}, .top_logprobs = kMaxTopLogprobs},
+            {.slot = 1, .sampling = hot, .allowed = {{4, 9}}, .top_logprobs = 3}});
+}
+
 using Ties = DeviceTest;
 
 TEST_P(Ties, StayWithTheThreshold) {
   CheckedRun run(record(3), device(), kLimits);
   draw_with_each(run, filters());
+  run.step({{.sampling = {.temperature = 1}, .top_logprobs = kMaxTopLogprobs}});
   const reference::Floats logits = run.logits()[0];
   EXPECT_EQ(std::ranges::min(logits), std::ranges::max(logits));
 }
@@ -171,10 +218,7 @@ TEST_P(Frequencies, FollowTheDistribution) {
   }
 
   const reference::Floats logits = run.logits()[0];
-  std::vector<int32_t> best(logits.size());
-  std::iota(best.begin(), best.end(), 0);
-  std::ranges::sort(best, std::greater(), [&](int32_t token) { return logits[token]; });
-  best.resize(kKept);
+  const std::vector<int32_t> best = reference::likeliest(logits, kKept);
   double total = 0;
   for (const int32_t token : best) total += std::exp(logits[token] / kTemperature);
   double chi_square = 0;

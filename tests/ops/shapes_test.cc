@@ -25,7 +25,7 @@ TEST_P(Shapes, MatchTheReference) {
   run.step({{.slot = 1, .rows = 4}, {.slot = 0, .rows = 3, .drafts = 2}, {.slot = 2}});
   run.step({{.slot = 0},
             {.slot = 3, .rows = 2, .outputs = 0},
-            {.slot = 1, .rows = 18, .save_after = 5, .save_slot = 4}});
+            {.slot = 1, .rows = 18, .saves = {{5, 4}}}});
   run.script().hand_over(1, 4);
   std::vector<Turn> decodes(kLimits.sequences);
   for (int slot = 0; slot < kLimits.sequences; ++slot) decodes[slot].slot = slot;

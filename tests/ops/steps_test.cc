@@ -150,10 +150,10 @@ TEST_P(Steps, WithEveryCountOfAcceptedDrafts) {
 
 TEST_P(Steps, ThatSaveTheState) {
   CheckedRun run = start(2);
-  struct Save {
+  struct Case {
     int before, rows, after;
   };
-  for (const auto [before, rows, after] : std::vector<Save>{{0, 1, 1},
+  for (const auto [before, rows, after] : std::vector<Case>{{0, 1, 1},
                                                             {0, 7, 2},
                                                             {5, 8, 1},
                                                             {5, 3, 3},
@@ -163,7 +163,7 @@ TEST_P(Steps, ThatSaveTheState) {
                                                             {0, 140, 77},
                                                             {9, 65, 65}}) {
     if (before > 0) run.step({{.rows = before, .restart = true}});
-    run.step({{.rows = rows, .restart = before == 0, .save_after = after, .save_slot = 1}});
+    run.step({{.rows = rows, .restart = before == 0, .saves = {{after, 1}}}});
     run.step({{.slot = 0}});
     run.script().hand_over(0, 1);
     run.step({{.slot = 1, .rows = after % 2 == 0 ? 11 : 2}});
@@ -173,13 +173,36 @@ TEST_P(Steps, ThatSaveTheState) {
   const std::vector<int32_t> draws = learn_draws(run, 2, 30);
   run.step({{.slot = 3, .rows = 10}});
   run.step({draft(run.script(), draws, {.slot = 3, .rows = 3, .drafts = 2}, 2)});
-  run.step({draft(run.script(), draws,
-                  {.slot = 3, .rows = 5, .drafts = 2, .save_after = 2, .save_slot = 4}, 1),
-            {.slot = 2, .rows = 15, .save_after = 7, .save_slot = 5}});
+  run.step({draft(run.script(), draws, {.slot = 3, .rows = 5, .drafts = 2, .saves = {{2, 4}}}, 1),
+            {.slot = 2, .rows = 15, .saves = {{7, 5}}}});
   run.step({{.slot = 2}, {.slot = 3}});
   run.script().hand_over(3, 4);
   run.script().hand_over(2, 5);
   run.step({{.slot = 4, .rows = 9}, {.slot = 5}});
+  run.expect_same_when_replayed();
+}
+
+TEST_P(Steps, ThatForkFromSeveralSavedStates) {
+  CheckedRun run = start(2);
+  run.step({{.rows = 5, .saves = {{1, 1}, {4, 2}, {5, 3}}}, {.slot = 30, .rows = 12}});
+  run.step(
+      {{.rows = 140, .saves = {{2, 4}, {59, 5}, {60, 6}, {123, 7}, {138, 8}, {139, 9}, {140, 10}}},
+       {.slot = 30, .rows = 9, .saves = {{3, 31}}}});
+  // A state outlasts its forks, so the second round finds what the first did.
+  for (const int rows : {1, 20}) {
+    std::vector<Turn> turns = {{.slot = 0}, {.slot = 32, .rows = rows}};
+    run.script().fork(30, 31, 32);
+    for (int saved = 1; saved <= 10; ++saved) {
+      run.script().fork(0, saved, 10 + saved);
+      turns.push_back({.slot = 10 + saved, .rows = rows});
+    }
+    run.step(turns);
+  }
+  // A running sequence can be copied too, with its pending drafts and its last token.
+  const std::vector<int32_t> draws = learn_draws(run, 33, 40);
+  run.step({draft(run.script(), draws, {.slot = 30, .rows = 3, .drafts = 2}, 1)});
+  run.script().fork(30, 30, 34);
+  run.step({{.slot = 34, .follow = true}, {.slot = 30}});
   run.expect_same_when_replayed();
 }
 

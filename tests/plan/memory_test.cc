@@ -68,8 +68,7 @@ std::vector<Step> one_step_of_each_kind(const Schedule& schedule) {
   Script script(schedule.options.limits, schedule.plan.vocabulary);
   std::vector<Turn> batch(12);
   for (int slot = 0; slot < 12; ++slot) batch[slot].slot = slot;
-  return {script.write({{.slot = 0}}),
-          script.write({{.slot = 1, .rows = 70, .save_after = 33, .save_slot = 12}}),
+  return {script.write({{.slot = 0}}), script.write({{.slot = 1, .rows = 70, .saves = {{33, 12}}}}),
           script.write(batch),
           script.write({{.slot = 0, .rows = 3, .drafts = 2, .sampling = filtered},
                         {.slot = 1, .rows = 20, .outputs = 20, .sampling = {.temperature = 1}}})};

@@ -19,7 +19,7 @@ Step valid_step() {
   return Script(kLimits, kVocabulary)
       .write({{.slot = 0},
               {.slot = 1, .rows = 3, .drafts = 2},
-              {.slot = 2, .rows = 70, .save_after = 9, .save_slot = 3}});
+              {.slot = 2, .rows = 70, .saves = {{9, 3}}}});
 }
 
 TEST(Step, ShapeSeparatesShortSequencesFromLong) {
@@ -50,8 +50,15 @@ TEST(CheckStep, NamesTheRuleThatIsBroken) {
       {"drafts need", [](Step& step) { step.sequences[0].drafts = 1; }},
       {"drafts need", [](Step& step) { step.sequences[1].outputs = 2; }},
       {"drafts need", [](Step& step) { step.sequences[2].drafts = 1; }},
-      {"committed row", [](Step& step) { step.sequences[1].save_after = 2; }},
-      {"to save in", [](Step& step) { step.sequences[2].save_slot = 2; }},
+      {"committed row", [](Step& step) { step.saves[0].after = 71; }},
+      {"too many saves", [](Step& step) { step.sequences[2].saves = 2; }},
+      {"too many biases", [](Step& step) { step.sequences[0].biases = 1; }},
+      {"biased token", [](Step& step) { step.biases.push_back({-1, 0}); }},
+      {"no such mask", [](Step& step) { step.sequences[0].masks = 1; }},
+      {"likeliest", [](Step& step) { step.sequences[0].top_logprobs = kMaxTopLogprobs + 1; }},
+      {"to copy", [](Step& step) { step.page_copies.push_back({0, 1 << 20}); }},
+      {"to copy", [](Step& step) { step.slot_copies.push_back({1, 1}); }},
+      {"to save in", [](Step& step) { step.saves[0].slot = 2; }},
       {"negative", [](Step& step) { step.sequences[0].position = -2; }},
       {"context", [](Step& step) { step.sequences[2].position = kLimits.context - 69; }},
       {"context", [](Step& step) { step.sequences[2].position = INT32_MAX; }},

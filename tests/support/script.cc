@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 
@@ -13,7 +14,7 @@ Script::Script(const Limits& limits, int vocabulary)
 }
 
 Step Script::write(const std::vector<Turn>& turns) {
-  Step step;
+  Step step = std::exchange(next_, {});
   for (const bool is_short : {true, false}) {
     for (const Turn& turn : turns) {
       if ((turn.rows <= kMaxShortRows) == is_short) append(step, turn);
@@ -22,38 +23,56 @@ Step Script::write(const std::vector<Turn>& turns) {
   return step;
 }
 
+int32_t Script::take_page() {
+  if (free_pages_.empty()) fail("the script has run out of pages; raise its limits");
+  const auto place = free_pages_.begin() + pick(0, static_cast<int>(free_pages_.size()) - 1);
+  const int32_t page = *place;
+  free_pages_.erase(place);
+  return page;
+}
+
 void Script::append(Step& step, Turn turn) {
   if (turn.restart) release(turn.slot);
   Slot& slot = slots_[turn.slot];
   while (std::ssize(slot.pages) * kPageTokens < slot.length + turn.rows) {
-    if (free_pages_.empty()) fail("the script has run out of pages; raise its limits");
-    const auto page = free_pages_.begin() + pick(0, static_cast<int>(free_pages_.size()) - 1);
-    slot.pages.push_back(*page);
-    free_pages_.erase(page);
+    slot.pages.push_back(take_page());
   }
   if (turn.drafts > 0) turn.outputs = turn.rows;
   while (std::ssize(turn.tokens) < turn.rows) turn.tokens.push_back(pick(0, vocabulary_ - 1));
   if (turn.follow) turn.tokens.front() = kLastSampled;
   turn.targets.resize(turn.outputs, kNoTarget);
 
-  step.sequences.push_back({.slot = turn.slot,
-                            .position = turn.follow ? kSlotLength : slot.length,
-                            .first_row = static_cast<int32_t>(step.tokens.size()),
-                            .rows = turn.rows,
-                            .drafts = turn.drafts,
-                            .first_page = static_cast<int32_t>(step.pages.size()),
-                            .first_output = static_cast<int32_t>(step.targets.size()),
-                            .outputs = turn.outputs,
-                            .save_after = turn.save_after,
-                            .save_slot = turn.save_slot,
-                            .sampling = turn.sampling});
+  step.sequences.push_back(
+      {.slot = turn.slot,
+       .position = turn.follow ? kSlotLength : slot.length,
+       .first_row = static_cast<int32_t>(step.tokens.size()),
+       .rows = turn.rows,
+       .drafts = turn.drafts,
+       .first_page = static_cast<int32_t>(step.pages.size()),
+       .first_output = static_cast<int32_t>(step.targets.size()),
+       .outputs = turn.outputs,
+       .first_save = static_cast<int32_t>(step.saves.size()),
+       .saves = static_cast<int32_t>(turn.saves.size()),
+       .first_bias = static_cast<int32_t>(step.biases.size()),
+       .biases = static_cast<int32_t>(turn.biases.size()),
+       .first_mask = static_cast<int32_t>(step.masks.size() / mask_words(vocabulary_)),
+       .masks = static_cast<int32_t>(turn.allowed.size()),
+       .top_logprobs = turn.top_logprobs,
+       .sampling = turn.sampling});
   step.tokens.insert(step.tokens.end(), turn.tokens.begin(), turn.tokens.end());
   step.pages.insert(step.pages.end(), slot.pages.begin(), slot.pages.end());
   step.targets.insert(step.targets.end(), turn.targets.begin(), turn.targets.end());
+  step.biases.insert(step.biases.end(), turn.biases.begin(), turn.biases.end());
+  for (const std::vector<int32_t>& allowed : turn.allowed) {
+    const size_t first = step.masks.size();
+    step.masks.resize(first + mask_words(vocabulary_));
+    for (const int32_t token : allowed) step.masks[first + token / 32] |= 1U << token % 32;
+  }
 
-  if (turn.save_after > 0) {
-    release(turn.save_slot);
-    slots_[turn.save_slot].length = slot.length + turn.save_after;
+  for (const Save& save : turn.saves) {
+    step.saves.push_back(save);
+    release(save.slot);
+    slots_[save.slot].length = slot.length + save.after;
   }
   slot.length += turn.rows - turn.drafts;
 }
@@ -67,8 +86,21 @@ void Script::hand_over(int slot, int save_slot) {
   release(slot);
 }
 
+void Script::fork(int owner, int saved, int slot) {
+  release(slot);
+  const int length = slots_[saved].length;
+  const int whole = length / kPageTokens;
+  const std::vector<int32_t>& pages = slots_[owner].pages;
+  slots_[slot] = {length, {pages.begin(), pages.begin() + whole}, whole};
+  next_.slot_copies.push_back({saved, slot});
+  if (length % kPageTokens == 0) return;
+  slots_[slot].pages.push_back(take_page());
+  next_.page_copies.push_back({pages[whole], slots_[slot].pages.back()});
+}
+
 void Script::release(int slot) {
-  free_pages_.insert(free_pages_.end(), slots_[slot].pages.begin(), slots_[slot].pages.end());
+  const std::vector<int32_t>& pages = slots_[slot].pages;
+  free_pages_.insert(free_pages_.end(), pages.begin() + slots_[slot].borrowed, pages.end());
   slots_[slot] = {};
 }
 

@@ -16,11 +16,13 @@ struct Turn {
   int drafts = 0;
   bool restart = false;  // from position 0, on other pages
   bool follow = false;   // by way of kSlotLength and kLastSampled
-  int save_after = 0;
-  int save_slot = 0;
+  std::vector<Save> saves;
   std::vector<int32_t> tokens;   // of the first rows; the others' are random
   std::vector<int32_t> targets;  // of the first outputs
   Sampling sampling;
+  std::vector<TokenBias> biases;
+  std::vector<std::vector<int32_t>> allowed;  // by the masks of the last outputs
+  int top_logprobs = 0;
 };
 
 // Writes valid steps, keeping each slot's length and its pages, which it hands out shuffled.
@@ -36,6 +38,10 @@ class Script {
   // Ends the sequence in `slot`, so that the one saved from it can go on in its pages.
   void hand_over(int slot, int save_slot);
 
+  // Makes `slot` a copy of `saved`, whose tokens are in the pages of `owner`. It shares the whole
+  // ones and copies the last, as the next step opens. The owner must not restart afterwards.
+  void fork(int owner, int saved, int slot);
+
   // Takes back accepted drafts.
   void rewind(int slot, int tokens) { slots_[slot].length -= tokens; }
 
@@ -48,8 +54,10 @@ class Script {
   struct Slot {
     int length = 0;
     std::vector<int32_t> pages;
+    int borrowed = 0;  // the first pages are another slot's
   };
 
+  int32_t take_page();
   void release(int slot);
   void append(Step& step, Turn turn);
 
@@ -57,6 +65,7 @@ class Script {
   std::mt19937 random_;
   std::vector<Slot> slots_;
   std::vector<int32_t> free_pages_;
+  Step next_;  // with the copies that forks have asked for
 };
 
 }  // namespace strait

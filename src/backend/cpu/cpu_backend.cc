@@ -30,7 +30,7 @@ class CpuBackend final : public Backend {
     }
     const Limits& limits = schedule.options.limits;
     sequences_.reserve(limits.sequences);
-    for (StepResult& result : results_) size_result(result, limits.outputs, limits.sequences);
+    for (StepResult& result : results_) result.resize(limits.outputs, limits.sequences);
     const ValueId progress = std::get<op::Embed>(schedule.plan.ops.front()).progress;
     progress_ = {reinterpret_cast<SlotProgress*>(cache_.data() + program_.offsets[progress]), 1, 1};
     load_weights(schedule, source, pool_, weights_.data());
@@ -74,21 +74,27 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  static void size_result(StepResult& result, int outputs, int sequences) {
-    result.tokens.resize(outputs);
-    result.logprobs.resize(outputs);
-    result.accepted.resize(sequences);
+  void copy(const std::vector<CacheRegion>& regions, const std::vector<CacheCopy>& copies) {
+    for (const CacheCopy& copy : copies) {
+      pool_.run(static_cast<int>(regions.size()), [&](int index, int) {
+        const auto [offset, bytes] = regions[index];
+        std::byte* first = cache_.data() + offset;
+        std::memcpy(first + copy.to * bytes, first + copy.from * bytes, bytes);
+      });
+    }
   }
 
   Context begin(const Step& step) {
     check_step(step, schedule_.options.limits, schedule_.plan.vocabulary);
+    copy(page_regions_, step.page_copies);
+    copy(slot_regions_, step.slot_copies);
     sequences_.assign(step.sequences.begin(), step.sequences.end());
     for (Sequence& sequence : sequences_) {
       if (sequence.position == kSlotLength) sequence.position = progress_[sequence.slot]->length;
     }
     const StepShape shape = shape_of(step);
     StepResult& result = results_[submitted_ % results_.size()];
-    size_result(result, shape.outputs, shape.sequences());
+    result.resize(shape.outputs, shape.sequences());
     return {schedule_, program_,   pool_,     weights_.data(), cache_.data(), arena_.data(),
             step,      sequences_, progress_, shape,           result};
   }
@@ -101,6 +107,8 @@ class CpuBackend final : public Backend {
 
   const Schedule& schedule_;
   const Program& program_;
+  std::vector<CacheRegion> page_regions_ = cache_regions(schedule_, Extent::kPages);
+  std::vector<CacheRegion> slot_regions_ = cache_regions(schedule_, Extent::kSlots);
   Mapping weights_;
   Mapping cache_;
   Mapping arena_;

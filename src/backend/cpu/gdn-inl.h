@@ -64,8 +64,8 @@ struct Band {
 // Up to kDeltaRows consecutive rows of one value head, ready for the recurrence.
 struct DeltaRows {
   int count;
-  int first_draft;  // rows from here on leave the state as it is
-  int save_after;   // the state after so many rows is saved, if that is 1 to count
+  int first_draft;                  // rows from here on leave the state as it is
+  float* saved_states[kDeltaRows];  // the slot that also takes the state after each row, or null
   Table<float> q;
   Table<float> k;
   Table<float> v;
@@ -75,7 +75,7 @@ struct DeltaRows {
 
 template <bool kWhole>
 HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, float* state,
-                               float* draft_state, float* saved) {
+                               float* draft_state, int64_t offset_in_slot) {
   const Band<kWhole> band{static_cast<int>(rows.k.width), columns};
   const int size = band.keys * columns;
   BandVectors recalled = band.recall(state, rows.k[0]);
@@ -85,7 +85,7 @@ HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, f
     const bool last = row + 1 == rows.count;
     band.update(from, to, rows.q[row], rows.k[row], rows.k[last ? row : row + 1], rows.decays[row],
                 rows.betas[row], rows.v[row] + column, recalled, last ? state + size : to);
-    if (row + 1 == rows.save_after) convert(to, size, saved);
+    if (float* saved = rows.saved_states[row]) convert(to, size, saved + offset_in_slot);
     from = to;
   }
 }
@@ -122,9 +122,9 @@ class GdnTask {
     for (int first = start; first < end; first += kDeltaRows) {
       advance(first, std::min(kDeltaRows, end - first));
     }
-    if (sequence_.save_after > 0) {
-      const int saved_end = sequence_.position + sequence_.save_after;
-      remember(sequence_.save_slot, saved_end - (conv_.taps - 1), saved_end);
+    for (const Save& save : context_.step.saves_of(sequence_)) {
+      const int saved_end = sequence_.position + save.after;
+      remember(save.slot, saved_end - (conv_.taps - 1), saved_end);
     }
     remember(sequence_.slot, std::max(sequence_.position, end - conv_.ring), end);
   }
@@ -155,12 +155,14 @@ class GdnTask {
     const int64_t part = (kDeltaRows + conv_.taps) * stride;
     DeltaRows rows{.count = count,
                    .first_draft = first_draft_ - first,
-                   .save_after = sequence_.save_after > 0
-                                     ? sequence_.position + sequence_.save_after - first
-                                     : 0,
                    .q = {operands_, stride, key_size},
                    .k = {operands_ + part, stride, key_size},
                    .v = {operands_ + 2 * part, stride, value_size}};
+    for (const Save& save : context_.step.saves_of(sequence_)) {
+      const int row = sequence_.position + save.after - 1 - first;
+      if (row >= 0 && row < count)
+        rows.saved_states[row] = context_.table<float>(rule_.state)[save.slot];
+    }
     const Table<float> taps{operands_ + 3 * part, stride};
     prepare_channels(first, count, q_channel(), taps, rows.q);
     prepare_channels(first, count, k_channel(), taps, rows.k);
@@ -190,10 +192,9 @@ class GdnTask {
       const int columns = std::min(kBandColumns, shape_.value_size - column);
       const int64_t offset = int64_t{head * shape_.value_size + column} * shape_.key_size;
       float* state = states[sequence_.slot] + offset;
-      float* saved = rows.save_after > 0 ? states[sequence_.save_slot] + offset : nullptr;
       if (afresh) std::fill_n(state, columns * shape_.key_size, 0.0F);
       const auto advance = columns == kBandColumns ? advance_band<true> : advance_band<false>;
-      advance(rows, column, columns, state, draft_state_, saved);
+      advance(rows, column, columns, state, draft_state_, offset);
     }
   }
 

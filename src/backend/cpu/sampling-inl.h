@@ -30,15 +30,20 @@ class Sampler {
         scores_(scores),
         candidates_(candidates) {}
 
-  // token_at(p) is the sequence's token at each position p up to `position`.
+  // token_at(p) is the sequence's token at each position p up to `position`. `mask` may be null.
   template <class TokenAt>
-  int draw(const float* logits, int position, TokenAt token_at) {
+  int draw(const float* logits, std::span<const TokenBias> biases, const uint32_t* mask,
+           int position, TokenAt token_at) {
     const bool greedy = sampling_.temperature == 0;
-    if (greedy && !sampling_.has_penalties()) {
+    if (greedy && !sampling_.has_penalties() && biases.empty() && mask == nullptr) {
       return best_token(logits, count_, maximum(logits, count_));
     }
     convert(logits, count_, scores_);
-    if (sampling_.has_penalties()) penalise(logits, position, token_at);
+    for (const TokenBias& bias : biases) {
+      if (bias.token < count_) scores_[bias.token] += bias.bias;
+    }
+    if (sampling_.has_penalties()) penalise(position, token_at);
+    if (mask != nullptr) drop_forbidden(mask);
     if (greedy) return best_token(scores_, count_, maximum(scores_, count_));
 
     const float unscaled_top = maximum(scores_, count_);
@@ -56,14 +61,28 @@ class Sampler {
   }
 
  private:
+  HWY_NOINLINE void drop_forbidden(const uint32_t* mask) {
+    static_assert(32 % kLanes == 0);
+    const hn::RebindToUnsigned<decltype(kFloats)> words;
+    const auto lane_bits = hn::Shl(hn::Set(words, 1), hn::Iota(words, 0));
+    for (int i = 0; i < count_; i += kLanes) {
+      const auto allowed = hn::TestBit(hn::Set(words, mask[i / 32] >> i % 32), lane_bits);
+      store(hn::IfThenElse(hn::RebindMask(kFloats, allowed), load(scores_ + i, count_ - i),
+                           splat(-kInfinity)),
+            scores_ + i, count_ - i);
+    }
+  }
+
   template <class TokenAt>
-  void penalise(const float* logits, int position, TokenAt token_at) {
+  void penalise(int position, TokenAt token_at) {
+    constexpr int32_t kDone = -1;
     int32_t* in_reply = candidates_;
     for (int p = 0; p <= position; ++p) in_reply[token_at(p)] = 0;
     for (int p = sampling_.prompt_length; p <= position; ++p) ++in_reply[token_at(p)];
     for (int p = 0; p <= position; ++p) {
       const int token = token_at(p);
-      scores_[token] = sampling_.penalise(logits[token], in_reply[token]);
+      if (token >= count_ || in_reply[token] == kDone) continue;
+      scores_[token] = sampling_.penalise(scores_[token], std::exchange(in_reply[token], kDone));
     }
   }
 
@@ -141,6 +160,41 @@ class Sampler {
   float top_ = 0;
 };
 
+// Fills `likeliest` with tokens and their logits. Few tokens beat the last of those found so far.
+HWY_NOINLINE inline void find_likeliest(const float* logits, int count,
+                                        std::span<TokenLogprob> likeliest) {
+  std::ranges::fill(likeliest, TokenLogprob{0, -kInfinity});
+  for (int first = 0; first < count; first += kLanes) {
+    const Vector least = splat(likeliest.back().logprob);
+    if (hn::AllFalse(kFloats, hn::Gt(load(logits + first, count - first), least))) continue;
+    for (int token = first; token < std::min(count, first + kLanes); ++token) {
+      const auto place = std::ranges::upper_bound(likeliest, logits[token], std::greater(),
+                                                  &TokenLogprob::logprob);
+      if (place == likeliest.end()) continue;
+      std::shift_right(place, likeliest.end(), 1);
+      *place = {token, logits[token]};
+    }
+  }
+}
+
+// Writes what the result says about one output beside its token.
+inline void report_logprobs(const float* logits, int vocabulary, int top_logprobs, int output,
+                            StepResult& result) {
+  const float top = maximum(logits, vocabulary);
+  const float log_sum = std::log(sum_of_exponentials(logits, vocabulary, top));
+  const float chosen = logits[result.tokens[output]];
+  result.logprobs[output] = chosen - top - log_sum;
+  if (top_logprobs == 0) return;
+
+  int rank = 1;
+  for_scores_from(logits, vocabulary, chosen,
+                  [&](int token) { rank += logits[token] > chosen ? 1 : 0; });
+  result.ranks[output] = rank;
+  const auto likeliest = std::span(result.top).subspan(output * kMaxTopLogprobs, top_logprobs);
+  find_likeliest(logits, vocabulary, likeliest);
+  for (TokenLogprob& entry : likeliest) entry.logprob = entry.logprob - top - log_sum;
+}
+
 // Counts the accepted drafts and notes how far the slots have come.
 inline void commit(const Context& context, const Sequence& sequence, int32_t& accepted) {
   const int committed = sequence.rows - sequence.drafts;
@@ -154,9 +208,9 @@ inline void commit(const Context& context, const Sequence& sequence, int32_t& ac
   const int folded = sequence.position + committed;
   *context.progress[sequence.slot] = {folded + accepted, folded,
                                       sequence.outputs > 0 ? sampled[last_output + accepted] : 0};
-  if (sequence.save_after > 0) {
-    const int saved = sequence.position + sequence.save_after;
-    *context.progress[sequence.save_slot] = {saved, saved, 0};
+  for (const Save& save : context.step.saves_of(sequence)) {
+    const int saved = sequence.position + save.after;
+    *context.progress[save.slot] = {saved, saved, 0};
   }
 }
 
@@ -181,13 +235,14 @@ inline void sample(const Context& context, const Launch& launch) {
         int token = context.step.targets[output];
         if (token == kNoTarget) {
           const int position = sequence.position + sequence.rows - sequence.outputs + i;
+          const int mask = sequence.mask_of(output);
           token = Sampler(sequence.sampling, vocabulary, scores, candidates)
-                      .draw(row, position, token_at);
+                      .draw(row, context.step.biases_of(sequence),
+                            mask < 0 ? nullptr : &context.step.masks[mask * mask_words(vocabulary)],
+                            position, token_at);
         }
-        const float top = maximum(row, vocabulary);
         context.result.tokens[output] = token;
-        context.result.logprobs[output] =
-            row[token] - top - std::log(sum_of_exponentials(row, vocabulary, top));
+        report_logprobs(row, vocabulary, sequence.top_logprobs, output, context.result);
       }
     }
   });

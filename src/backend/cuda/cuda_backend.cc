@@ -60,7 +60,7 @@ class CudaBackend final : public Backend {
         weights_(allocate_device(schedule.memory.weights)),
         cache_(allocate_device(schedule.memory.cache)),
         arena_(allocate_device(schedule.memory.arena)),
-        mailboxes_{Mailbox(limits_), Mailbox(limits_)} {
+        mailboxes_{Mailbox(schedule), Mailbox(schedule)} {
     gpu_ = {.stream = stream_.get(),
             .cublas = cublas_.get(),
             .dependent_launch = has_dependent_launch(),
@@ -69,9 +69,7 @@ class CudaBackend final : public Backend {
             .arena = arena_.get()};
     check(cudaDeviceGetAttribute(&gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     check(cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
-    result_.tokens.reserve(limits_.outputs);
-    result_.logprobs.reserve(limits_.outputs);
-    result_.accepted.reserve(limits_.sequences);
+    result_.resize(limits_.outputs, limits_.sequences);
     load_weights(gpu_, schedule, source);
     capture_graphs();
   }
@@ -159,7 +157,9 @@ class CudaBackend final : public Backend {
     check_step(step, limits_, schedule_.plan.vocabulary);
     const Program& program = schedule_.program_for(padded.rows());
     const ValueId progress = program.launches.front().find<op::Embed>()->progress;
-    StepUpload upload = mailboxes_[submitted_ % kMaxStepsInFlight].post(step);
+    Mailbox& mailbox = mailboxes_[submitted_ % kMaxStepsInFlight];
+    mailbox.post_copies(gpu_, step);
+    StepUpload upload = mailbox.post(step);
     upload.device = tables_of(program);
     upload.padded_rows = padded.rows();
     upload.padded_outputs = padded.outputs;

@@ -4,14 +4,37 @@
 
 namespace strait::cuda {
 
-Mailbox::Mailbox(const Limits& limits)
-    : memory_(allocate_pinned(StepTables::bytes(limits) +
-                              (int64_t{2} * limits.outputs + limits.sequences) * 4)),
-      tables_(StepTables::at(memory_.get(), limits)),
-      done_(make_event(cudaEventDisableTiming)) {
-  header_.tokens = reinterpret_cast<int32_t*>(memory_.get() + StepTables::bytes(limits));
-  header_.accepted = header_.tokens + limits.outputs;
-  header_.logprobs = reinterpret_cast<float*>(header_.accepted + limits.sequences);
+template <class T>
+T* Mailbox::pin(int64_t count) {
+  return reinterpret_cast<T*>(memory_.emplace_back(allocate_pinned(count * sizeof(T))).get());
+}
+
+std::span<const CacheRegion> Mailbox::pin_regions(const Schedule& schedule, Extent extent) {
+  const std::vector<CacheRegion> regions = cache_regions(schedule, extent);
+  auto* pinned = pin<CacheRegion>(std::ssize(regions));
+  return {pinned, std::ranges::copy(regions, pinned).out};
+}
+
+Mailbox::Mailbox(const Schedule& schedule) : done_(make_event(cudaEventDisableTiming)) {
+  const Limits& limits = schedule.options.limits;
+  tables_ = StepTables::at(pin<std::byte>(StepTables::bytes(limits)), limits);
+  page_regions_ = pin_regions(schedule, Extent::kPages);
+  slot_regions_ = pin_regions(schedule, Extent::kSlots);
+  copies_ = pin<CacheCopy>(int64_t{2} * limits.copies());
+  masks_ = pin<uint32_t>(int64_t{limits.masks()} * mask_words(schedule.plan.vocabulary));
+  header_.masks = masks_;
+  header_.tokens = pin<int32_t>(limits.outputs);
+  header_.logprobs = pin<float>(limits.outputs);
+  header_.accepted = pin<int32_t>(limits.sequences);
+  header_.ranks = pin<int32_t>(limits.outputs);
+  header_.top = pin<TokenLogprob>(int64_t{limits.outputs} * kMaxTopLogprobs);
+}
+
+void Mailbox::post_copies(Gpu& gpu, const Step& step) {
+  CacheCopy* slots = std::ranges::copy(step.page_copies, copies_).out;
+  CacheCopy* end = std::ranges::copy(step.slot_copies, slots).out;
+  copy_cache(gpu, page_regions_, {copies_, slots});
+  copy_cache(gpu, slot_regions_, {slots, end});
 }
 
 StepUpload Mailbox::post(const Step& step) {
@@ -25,10 +48,11 @@ StepUpload Mailbox::post(const Step& step) {
     const Sequence& sequence = step.sequences[index];
     const int end = sequence.first_row + sequence.rows;
     const int first_chunk = chunks;
-    for (int row = sequence.first_row; row < end && index >= shape.short_sequences;) {
-      const int next = chunk_end(row, sequence.first_row + sequence.save_after, end);
-      tables_.chunks[chunks++] = {index, row, next - row};
-      row = next;
+    for (int done = 0; done < sequence.rows && index >= shape.short_sequences;) {
+      const int stop = next_stop(done, sequence.rows, step.saves_of(sequence));
+      const int rows = std::min(kChunkRows, stop - done);
+      tables_.chunks[chunks++] = {index, sequence.first_row + done, rows};
+      done += rows;
     }
     tables_.sequences[index] = {sequence, 0, chunks - first_chunk};
     for (int i = 0; i < sequence.outputs; ++i) {
@@ -38,19 +62,30 @@ StepUpload Mailbox::post(const Step& step) {
   }
   for (int row = 0; row < header_.rows; ++row) tables_.rows[row].token = step.tokens[row];
   std::ranges::copy(step.pages, tables_.pages);
+  std::ranges::copy(step.saves, tables_.saves);
+  std::ranges::copy(step.biases, tables_.biases);
+  std::ranges::copy(step.masks, masks_);
+  reports_likeliest_ = std::ranges::any_of(step.sequences, &Sequence::top_logprobs);
   return {.host = tables_,
           .header = header_,
           .chunks = chunks,
-          .pages = static_cast<int>(step.pages.size())};
+          .pages = static_cast<int>(step.pages.size()),
+          .saves = static_cast<int>(step.saves.size()),
+          .biases = static_cast<int>(step.biases.size())};
 }
 
 void Mailbox::seal(cudaStream_t stream) { check(cudaEventRecord(done_.get(), stream)); }
 
 void Mailbox::await(StepResult& result) const {
   check(cudaEventSynchronize(done_.get()));
-  result.tokens.assign(header_.tokens, header_.tokens + header_.outputs);
-  result.logprobs.assign(header_.logprobs, header_.logprobs + header_.outputs);
-  result.accepted.assign(header_.accepted, header_.accepted + header_.sequences);
+  result.resize(header_.outputs, header_.sequences);
+  const auto fetch = [](const auto* from, auto& to) { std::copy_n(from, to.size(), to.begin()); };
+  fetch(header_.tokens, result.tokens);
+  fetch(header_.logprobs, result.logprobs);
+  fetch(header_.accepted, result.accepted);
+  if (!reports_likeliest_) return;
+  fetch(header_.ranks, result.ranks);
+  fetch(header_.top, result.top);
 }
 
 }  // namespace strait::cuda

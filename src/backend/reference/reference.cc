@@ -16,6 +16,8 @@ void Reference::forward(const Step& step, const std::vector<Op>& ops, const Obse
   step_ = step;
   rows_.clear();
   output_rows_.clear();
+  for (const CacheCopy& copy : step.page_copies) copy_page(copy);
+  for (const CacheCopy& copy : step.slot_copies) copy_slot(copy);
   for (int index = 0; index < std::ssize(step_.sequences); ++index) {
     Sequence& sequence = step_.sequences[index];
     const SlotProgress& progress = progress_[sequence.slot];
@@ -55,8 +57,8 @@ std::vector<int32_t> Reference::commit(std::span<const int32_t> tokens) {
     accepted.push_back(rows - certain);
     progress_[sequence.slot].length = sequence.position + rows;
     if (sequence.outputs > 0) progress_[sequence.slot].last_token = drawn_from(rows - 1);
-    if (sequence.save_after > 0) {
-      progress_[sequence.save_slot].length = sequence.position + sequence.save_after;
+    for (const Save& save : step_.saves_of(sequence)) {
+      progress_[save.slot].length = sequence.position + save.after;
     }
   }
   return accepted;
@@ -66,6 +68,26 @@ std::vector<int32_t> Reference::history(const Row& row) const {
   std::vector<int32_t> tokens(row.position + 1);
   for (int p = 0; p <= row.position; ++p) tokens[p] = tokens_.at(place(row.sequence, p));
   return tokens;
+}
+
+void Reference::copy_page(CacheCopy copy) {
+  for (int64_t token = 0; token < kPageTokens; ++token) {
+    const int64_t from = int64_t{copy.from} * kPageTokens + token;
+    const int64_t to = int64_t{copy.to} * kPageTokens + token;
+    if (!tokens_.contains(from)) continue;
+    tokens_[to] = tokens_[from];
+    for (auto& [id, cache] : caches_) {
+      cache.resize(std::max(std::ssize(cache), to + 1));
+      cache[to] = cache[from];
+    }
+  }
+}
+
+void Reference::copy_slot(CacheCopy copy) {
+  progress_[copy.to] = progress_[copy.from];
+  for (const auto& [place, kept] : states_) {
+    if (place.second == copy.from) states_[{place.first, copy.to}] = kept;
+  }
 }
 
 Table& Reference::make(ValueId value) {
@@ -119,7 +141,8 @@ void Reference::scan(ValueId state, int64_t size, const std::function<void(int, 
       advance(sequence.first_row + done - 1, current);
       const int length = sequence.position + done;
       if (done >= sequence.rows - sequence.drafts) kept[length] = current;
-      if (done == sequence.save_after) states_[{state, sequence.save_slot}] = {{length, current}};
+      const int saved = slot_saved_after(step_.saves_of(sequence), done);
+      if (saved != kNoSlot) states_[{state, saved}] = {{length, current}};
     }
   }
 }

@@ -71,6 +71,9 @@ class Reference {
   void run(const op::SelectOutputs& op);
   void run(const op::Sample& op);
 
+  void copy_page(CacheCopy copy);
+  void copy_slot(CacheCopy copy);
+
   // Zeros, with as many rows as the value has in this step.
   Table& make(ValueId value);
   // The input of a product, which may be codes and their scales.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <numeric>
 
 namespace strait::reference {
 namespace {
@@ -53,6 +54,18 @@ double threshold(std::vector<double> scores, const Sampling& sampling, double sl
 
 }  // namespace
 
+std::vector<float> steer(Floats logits, const Step& step, const Sequence& sequence, int output) {
+  std::vector<float> steered(logits.begin(), logits.end());
+  for (const TokenBias& bias : step.biases_of(sequence)) steered[bias.token] += bias.bias;
+  const int mask = sequence.mask_of(output);
+  const int vocabulary = static_cast<int>(logits.size());
+  for (int token = 0; mask >= 0 && token < vocabulary; ++token) {
+    const uint32_t word = step.masks[mask * mask_words(vocabulary) + token / 32];
+    if ((word >> token % 32 & 1) == 0) steered[token] = kDropped;
+  }
+  return steered;
+}
+
 std::vector<double> token_scores(Floats logits, const Sampling& sampling,
                                  std::span<const int32_t> history, double slack) {
   std::vector<double> scores(logits.begin(), logits.end());
@@ -73,6 +86,15 @@ std::vector<double> token_scores(Floats logits, const Sampling& sampling,
 
 int32_t first_highest(const std::vector<double>& scores) {
   return static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
+}
+
+std::vector<int32_t> likeliest(Floats logits, int count) {
+  std::vector<int32_t> tokens(logits.size());
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::ranges::partial_sort(tokens, tokens.begin() + count, std::less(),
+                            [&](int32_t token) { return std::pair(-logits[token], token); });
+  tokens.resize(count);
+  return tokens;
 }
 
 double log_probability(Floats logits, int32_t token) {

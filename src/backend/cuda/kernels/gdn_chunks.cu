@@ -187,22 +187,32 @@ constexpr int kValuesAt = kPAt + kPanelBytes;
 constexpr int kFactorsAt = kValuesAt + kPanelBytes;
 constexpr int kStageBytes = kFactorsAt + kChunkRows * sizeof(Factors);
 
-// The chunks of a sequence, worked out without a trip to memory.
-struct ChunkCursor {
-  int row;
-  int save_row;
-  int end_row;
+// The chunks of a sequence. Between its saves they are worked out without a trip to memory.
+class ChunkCursor {
+ public:
+  STRAIT_DEVICE ChunkCursor(const StepTables& step, const Sequence& sequence)
+      : saves_(step.saves_of(sequence)), first_row_(sequence.first_row), rows_(sequence.rows) {}
 
-  STRAIT_DEVICE explicit ChunkCursor(const Sequence& sequence)
-      : row(sequence.first_row),
-        save_row(row + sequence.save_after),
-        end_row(row + sequence.rows) {}
+  STRAIT_DEVICE bool at_end() const { return done_ == rows_; }
 
   STRAIT_DEVICE StepTables::Chunk next() {
-    const int first = row;
-    row = chunk_end(row, save_row, end_row);
-    return {0, first, row - first};
+    if (done_ == stop_) stop_ = next_stop(done_, rows_, saves_);
+    const int first = done_;
+    done_ = min(done_ + kChunkRows, stop_);
+    return {0, first_row_ + first, done_ - first};
   }
+
+  // The slot that also takes the state after the latest chunk, or kNoSlot.
+  STRAIT_DEVICE int save_slot() const {
+    return done_ == stop_ ? slot_saved_after(saves_, done_) : kNoSlot;
+  }
+
+ private:
+  std::span<const Save> saves_;
+  int first_row_;
+  int rows_;
+  int done_ = 0;
+  int stop_ = 0;
 };
 
 // Everything is transposed, so that the state and every result are left operands in registers: a
@@ -239,7 +249,7 @@ STRAIT_DEVICE void walk_chunks(const Arguments& a, const StepTables::Member& seq
     });
   }
 
-  for (ChunkCursor cursor(sequence); cursor.row < cursor.end_row;) {
+  for (ChunkCursor cursor(a.step, sequence); !cursor.at_end();) {
     const StepTables::Chunk chunk = cursor.next();
     const std::byte* memory = shared_memory() + pipeline.acquire() * kStageBytes;
     const Shared stage = shared_address(memory);
@@ -303,7 +313,7 @@ STRAIT_DEVICE void walk_chunks(const Arguments& a, const StepTables::Member& seq
         *reinterpret_cast<uint32_t*>(target + row * a.out.stride + 8 * half) = pair;
       }
     });
-    if (cursor.row == cursor.save_row) store_state(sequence.save_slot);
+    if (const int slot = cursor.save_slot(); slot != kNoSlot) store_state(slot);
   }
   store_state(sequence.slot);
 }
@@ -320,7 +330,7 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   }
   const int head = blockIdx.y;
   const int thread = threadIdx.x - kWarpgroup;
-  ChunkCursor cursor(sequence);
+  ChunkCursor cursor(a.step, sequence);
   Pipeline pipeline(sequence.chunks, a.stages, [&](int, int index) {
     const StepTables::Chunk chunk = cursor.next();
     const Shared stage = shared_address(shared_memory()) + index * kStageBytes;

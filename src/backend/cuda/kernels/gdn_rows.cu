@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads)
           input(rows - back);
     }
   };
-  if (sequence.save_after > 0) remember(sequence.save_slot, sequence.save_after);
+  for (const Save& save : a.step.saves_of(sequence)) remember(save.slot, save.after);
   remember(sequence.slot, sequence.rows);
 }
 

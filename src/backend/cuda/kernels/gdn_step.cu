@@ -31,7 +31,7 @@ struct alignas(16) Input {
   float beta;
 };
 
-// The fields of a sequence that the kernel needs, few enough for registers.
+// What the kernel needs of a sequence.
 struct Work {
   int slot;
   int position;
@@ -39,8 +39,7 @@ struct Work {
   int rows;
   int committed;
   int replays;
-  int save_after;
-  int save_slot;
+  int save_slots[kMaxShortRows];  // that also take the state after each row, or kNoSlot
 };
 
 // Each of the first three groups of 128 threads takes a channel of q, k or v.
@@ -93,11 +92,11 @@ STRAIT_DEVICE void prepare_channel(const Arguments& a, const Work& work, Input* 
     const int position = work.position + i;
     a.conv.past(work.slot, position)[channel] = x;
     if (i >= work.committed) pending(position) = mixed;
-    if (i + 1 != work.save_after) continue;
+    if (work.save_slots[i] == kNoSlot) continue;
 #pragma unroll
     for (int back = 1; back < kCudaMaxTaps; ++back) {
       if (a.conv.remembers(position + 1, back)) {
-        a.conv.past(work.save_slot, position + 1 - back)[channel] = window[back];
+        a.conv.past(work.save_slots[i], position + 1 - back)[channel] = window[back];
       }
     }
   }
@@ -136,8 +135,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (blockIdx.y >= a.step.header->short_sequences) return await_previous();
   if (threadIdx.x == 0) {
     const StepTables::Member& s = a.step.sequences[blockIdx.y];
-    work = {s.slot,       s.position, s.first_row, s.rows, s.rows - s.drafts, s.position - s.folded,
-            s.save_after, s.save_slot};
+    work = {s.slot, s.position, s.first_row, s.rows, s.rows - s.drafts, s.position - s.folded};
+    for (int& slot : work.save_slots) slot = kNoSlot;
+    for (const Save& save : a.step.saves_of(s)) work.save_slots[save.after - 1] = save.slot;
   }
   __syncthreads();
 
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if (row < 0) continue;
     if (row + 1 == work.committed) store_state(work.slot);
-    if (row + 1 == work.save_after) store_state(work.save_slot);
+    if (work.save_slots[row] != kNoSlot) store_state(work.save_slots[row]);
     cores[row][element] = reduce_lanes<4>(out, Sum{}) * inverse_length(input.squares[0]) * q_scale;
   }
   __syncthreads();

@@ -63,11 +63,16 @@ struct StepUpload {
   StepTables::Header header;
   int chunks;
   int pages;
+  int saves;
+  int biases;
   int padded_rows;
   int padded_outputs;
   const SlotProgress* progress;
 };
 void upload_step(Gpu& gpu, StepUpload upload);
+
+// Copies pages or slots. Both lists are in pinned memory.
+void copy_cache(Gpu& gpu, std::span<const CacheRegion> regions, std::span<const CacheCopy> copies);
 
 // For loading and measuring.
 void fill_dummy(Gpu& gpu, std::byte* target, DType dtype, int64_t count, DummyGenerator generator);

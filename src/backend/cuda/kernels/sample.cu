@@ -24,7 +24,7 @@ STRAIT_DEVICE uint32_t key_of(Bid bid) { return bid >> 32; }
 struct alignas(16) Summary {
   float raw_top;
   float raw_sum;  // of exp(logit - raw_top)
-  Bid best;       // among the scores: the logits after penalties and temperature
+  Bid best;       // among the scores: the logits after biases, penalties and temperature
 };
 
 struct Arguments {
@@ -47,13 +47,31 @@ __global__ void __launch_bounds__(kGroupsABlock* kWarp)
   constexpr int kTokens = kGroupsABlock * kGroup;
   constexpr uint32_t kSeen = 0x80000000;
   __shared__ uint32_t counts[kTokens];  // times in the reply, and kSeen if in the prompt
+  __shared__ float biases[kTokens];
   const int output = blockIdx.y;
   if (output >= a.step.header->outputs) return await_previous();
   const StepTables::Row row = a.step.rows[a.step.outputs[output].row];
-  const Sampling sampling = a.step.sequences[row.sequence].sampling;
-  const int32_t* pages = a.step.pages + a.step.sequences[row.sequence].first_page;
+  const Sequence sequence = a.step.sequences[row.sequence];
+  const Sampling& sampling = sequence.sampling;
+  const int32_t* pages = a.step.pages + sequence.first_page;
   const int block_token = blockIdx.x * kTokens;
-  // The history has been complete since the step's first kernel, so this overlaps with the head.
+  const int group = blockIdx.x * kGroupsABlock + warp_id();
+  // The history has been complete since the step's first kernel, so all this overlaps with the
+  // head.
+  uint32_t allowed = ~0U;  // lane i has the mask's word for the warp's i-th load
+  if (const int mask = sequence.mask_of(output); mask >= 0 && lane_id() < kEach) {
+    const int words = mask_words(a.logits.width);
+    allowed = a.step.header->masks[mask * words + min(group * kEach + lane_id(), words - 1)];
+  }
+  if (sequence.biases > 0) {
+    for (int i = threadIdx.x; i < kTokens; i += blockDim.x) biases[i] = 0;
+    __syncthreads();
+    for (int i = threadIdx.x; i < sequence.biases; i += blockDim.x) {
+      const TokenBias bias = a.step.biases[sequence.first_bias + i];
+      if (const uint32_t at = bias.token - block_token; at < kTokens) biases[at] = bias.bias;
+    }
+    __syncthreads();
+  }
   if (sampling.has_penalties()) {
     for (int i = threadIdx.x; i < kTokens; i += blockDim.x) counts[i] = 0;
     __syncthreads();
@@ -66,7 +84,6 @@ __global__ void __launch_bounds__(kGroupsABlock* kWarp)
     __syncthreads();
   }
   await_previous();
-  const int group = blockIdx.x * kGroupsABlock + warp_id();
   if (group >= a.groups) return;
 
   const auto token_at = [&](int i) { return group * kGroup + i * kWarp + lane_id(); };
@@ -83,11 +100,13 @@ __global__ void __launch_bounds__(kGroupsABlock* kWarp)
     const int token = token_at(i);
     float score = logits[i];
     summary.raw_sum += __expf(score - summary.raw_top);
+    if (sequence.biases > 0) score += biases[token - block_token];
     if (sampling.has_penalties() && counts[token - block_token] != 0) {
       score = sampling.penalise(score, static_cast<int>(counts[token - block_token] & ~kSeen));
     }
     if (sampling.temperature > 0) score /= sampling.temperature;
-    if (token >= sampling.token_limit || isnan(score)) score = -INFINITY;
+    const bool forbidden = (__shfl_sync(~0U, allowed, i) >> lane_id() & 1) == 0;
+    if (token >= sampling.token_limit || forbidden || isnan(score)) score = -INFINITY;
     a.scores(output)[token] = score;
     summary.best = max(summary.best, bid(score, token));
   }
@@ -120,9 +139,10 @@ class Candidates {
  public:
   uint32_t floor;
 
-  STRAIT_DEVICE Candidates(const float* scores, const uint32_t* group_keys, int groups,
+  // They share one list, so only the latest is valid.
+  STRAIT_DEVICE Candidates(const float* scores, int tokens, const uint32_t* group_keys, int groups,
                            uint32_t floor)
-      : floor(floor), scores_(scores) {
+      : floor(floor), scores_(scores), tokens_(tokens) {
     __shared__ uint16_t active[kMaxGroups];
     __shared__ int count;
     if (threadIdx.x == 0) count = 0;
@@ -144,10 +164,10 @@ class Candidates {
       const int first = groups_[i] * kGroup + lane_id();
       float scores[kEach];
 #pragma unroll
-      for (int n = 0; n < kEach; ++n) scores[n] = scores_[first + n * kWarp];
+      for (int n = 0; n < kEach; ++n) scores[n] = scores_[min(first + n * kWarp, tokens_ - 1)];
 #pragma unroll
       for (int n = 0; n < kEach; ++n) {
-        if (sort_key(scores[n]) >= key)
+        if (sort_key(scores[n]) >= key && first + n * kWarp < tokens_)
           result = combine(result, measure(scores[n], first + n * kWarp));
       }
     }
@@ -156,9 +176,24 @@ class Candidates {
 
  private:
   const float* scores_;
+  int tokens_;
   const uint16_t* groups_;
   int count_;
 };
+
+// A key from `floor` on that at least `count` scores reach, if so many reach the floor: the best
+// groups hold one each.
+STRAIT_DEVICE uint32_t floor_of_best_groups(const uint32_t* group_keys, int groups, int count,
+                                            uint32_t floor, uint32_t highest) {
+  return find_threshold(floor, highest, count, [&](uint32_t key) {
+    int reaching = 0;
+    for (int first = 0; first < groups; first += kDrawThreads) {
+      reaching += __syncthreads_count(first + threadIdx.x < groups &&
+                                      group_keys[first + threadIdx.x] >= key);
+    }
+    return reaching;
+  });
+}
 
 STRAIT_DEVICE int draw(const Sampling& sampling, int position, const float* scores,
                        const uint32_t* group_keys, int groups, Bid best) {
@@ -169,17 +204,9 @@ STRAIT_DEVICE int draw(const Sampling& sampling, int position, const float* scor
   uint32_t floor =
       sort_key(top + max(sampling.min_p > 0 ? logf(sampling.min_p) : -kHopeless, -kHopeless));
   if (sampling.top_k > 0) {
-    // The k best groups hold at least k scores that reach the least of their best.
-    floor = find_threshold(floor, key_of(best), sampling.top_k, [&](uint32_t key) {
-      int count = 0;
-      for (int first = 0; first < groups; first += kDrawThreads) {
-        count += __syncthreads_count(first + threadIdx.x < groups &&
-                                     group_keys[first + threadIdx.x] >= key);
-      }
-      return count;
-    });
+    floor = floor_of_best_groups(group_keys, groups, sampling.top_k, floor, key_of(best));
   }
-  Candidates candidates(scores, group_keys, groups, floor);
+  Candidates candidates(scores, groups * kGroup, group_keys, groups, floor);
   if (sampling.top_k > 0) {
     candidates.floor = find_threshold(floor, key_of(best), sampling.top_k, [&](uint32_t key) {
       return candidates.reduce(key, [](float, int) { return 1; }, Sum{});
@@ -207,6 +234,35 @@ STRAIT_DEVICE int draw(const Sampling& sampling, int position, const float* scor
   }
 }
 
+// Writes the drawn token's rank and the likeliest tokens. It overwrites `group_keys`.
+STRAIT_DEVICE void report_likeliest(const Arguments& a, int token, int count, float raw_top,
+                                    float log_sum, uint32_t* group_keys) {
+  const int output = blockIdx.x;
+  const float* logits = a.logits[output];
+  __syncthreads();
+  for (int group = threadIdx.x; group < a.groups; group += kDrawThreads) {
+    group_keys[group] = sort_key(a.summaries(output)[group].raw_top);
+  }
+  const uint32_t above = sort_key(logits[token]) + 1;
+  const int likelier = Candidates(logits, a.logits.width, group_keys, a.groups, above)
+                           .reduce(above, [](float, int) { return 1; }, Sum{});
+  if (threadIdx.x == 0) a.step.header->ranks[output] = likelier + 1;
+
+  const uint32_t floor = floor_of_best_groups(group_keys, a.groups, count, 0, sort_key(raw_top));
+  const Candidates candidates(logits, a.logits.width, group_keys, a.groups, floor);
+  Bid last = ~Bid{0};
+  for (int i = 0; i < count; ++i) {
+    const auto if_next = [last](float logit, int id) {
+      return bid(logit, id) < last ? bid(logit, id) : 0;
+    };
+    last = candidates.reduce(floor, if_next, Max{});
+    // Only NaN logits leave no token.
+    const TokenLogprob entry{max(token_of(last), 0),
+                             from_sort_key(key_of(last)) - raw_top - log_sum};
+    if (threadIdx.x == 0) a.step.header->top[output * kMaxTopLogprobs + i] = entry;
+  }
+}
+
 // One block an output.
 __global__ void __launch_bounds__(kDrawThreads) draw_kernel(const __grid_constant__ Arguments a) {
   __shared__ uint32_t group_keys[kMaxGroups];
@@ -216,6 +272,7 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(const __grid_constan
   const int target = a.step.outputs[output].target;
   const StepTables::Row row = a.step.rows[a.step.outputs[output].row];
   const Sampling sampling = a.step.sequences[row.sequence].sampling;
+  const int top_logprobs = a.step.sequences[row.sequence].top_logprobs;
   await_previous();
 
   const Summary* summaries = a.summaries(output);
@@ -243,6 +300,8 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(const __grid_constan
     a.step.outputs[output].token = header.tokens[output] = token;
     header.logprobs[output] = a.logits[output][token] - raw_top - logf(raw_sum);
   }
+  if (top_logprobs > 0)
+    report_likeliest(a, token, top_logprobs, raw_top, logf(raw_sum), group_keys);
 }
 
 // One thread a sequence.
@@ -263,8 +322,9 @@ __global__ void commit_kernel(const __grid_constant__ Arguments a) {
   header.accepted[index] = rows - committed;
   a.progress[sequence.slot] = {sequence.position + rows, sequence.position + committed,
                                sequence.outputs > 0 ? sampled_from(rows - 1) : 0};
-  if (const int saved = sequence.position + sequence.save_after; sequence.save_after > 0) {
-    a.progress[sequence.save_slot] = {saved, saved, 0};
+  for (const Save& save : a.step.saves_of(sequence)) {
+    const int saved = sequence.position + save.after;
+    a.progress[save.slot] = {saved, saved, 0};
   }
 }
 

@@ -20,6 +20,8 @@ __global__ void upload_kernel(const __grid_constant__ StepUpload a) {
     const int first = blockIdx.x * (kThreads - kWarp) + threadIdx.x - kWarp;
     const int step = gridDim.x * (kThreads - kWarp);
     for (int i = first; i < a.pages; i += step) a.device.pages[i] = a.host.pages[i];
+    for (int i = first; i < a.saves; i += step) a.device.saves[i] = a.host.saves[i];
+    for (int i = first; i < a.biases; i += step) a.device.biases[i] = a.host.biases[i];
     for (int i = first; i < a.chunks; i += step) a.device.chunks[i] = a.host.chunks[i];
     for (int i = first; i < a.padded_outputs; i += step) {
       a.device.outputs[i] = i < a.header.outputs ? a.host.outputs[i] : StepTables::Output{};
