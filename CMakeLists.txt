@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(strait VERSION 0.1.0 LANGUAGES CXX)
 
 option(STRAIT_CUDA "Build the CUDA back end" OFF)
+option(STRAIT_SERVER "Build strait serve, which needs xgrammar" ON)
 option(STRAIT_TESTS "Build the test programs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
