@@ -8,8 +8,10 @@ namespace strait {
 
 static_assert(Scheduler::kMaxStepsInFlight <= Backend::kMaxStepsInFlight);
 
-Engine::Engine(Schedule schedule, const TensorSource* tensors)
+Engine::Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& /*options*/,
+               const BackendWrapper& wrap)
     : Engine(std::move(schedule), tensors, 1) {
+  if (wrap) backend_ = wrap(std::move(backend_));
   if (schedule_.options.device != Device::kCpu) steps_in_flight_ = Scheduler::kMaxStepsInFlight;
 }
 
@@ -20,6 +22,7 @@ Engine::Engine(Schedule schedule, const TensorSource* tensors, int steps_in_flig
       steps_in_flight_(steps_in_flight) {}
 
 std::span<const TokenEvent> Engine::step() {
+  scheduler_.forget_started();
   while (scheduler_.steps_in_flight() < steps_in_flight_) {
     const Step* step = scheduler_.plan();
     if (step == nullptr) break;

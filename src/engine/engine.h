@@ -1,13 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 
 #include "backend/backend.h"
 #include "engine/request.h"
 #include "engine/scheduler.h"
+#include "engine/sizing.h"
 
 namespace strait {
+
+using BackendWrapper = std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)>;
 
 // A loaded model that turns requests into tokens. One thread drives it.
 class Engine {
@@ -15,7 +19,8 @@ class Engine {
   // Loads the weights, or makes dummy ones if `tensors` is null. A GPU gets its next step before
   // the last one's result is read. The CPU does not: the host is the device there, so working ahead
   // would hide nothing, hold a token back and run one step past the end of each reply.
-  Engine(Schedule schedule, const TensorSource* tensors);
+  Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options = {},
+         const BackendWrapper& wrap = {});
   Engine(Schedule schedule, const TensorSource* tensors, int steps_in_flight);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -26,6 +31,8 @@ class Engine {
 
   // Finishes one step. Its events, of which there may be none, are valid until the next call.
   std::span<const TokenEvent> step();
+  // The requests that left the queue in that call, before any of its events.
+  std::span<const StartEvent> started() const { return scheduler_.started(); }
 
   const Schedule& schedule() const { return schedule_; }
   const Scheduler& scheduler() const { return scheduler_; }

@@ -29,6 +29,7 @@ Scheduler::Scheduler(const Limits& limits, int vocabulary, bool recurrent)
   step_.pages.reserve(limits.pages);
   step_.targets.reserve(limits.outputs);
   step_.saves.reserve(limits.sequences);
+  started_.reserve(2 * limits.sequences);
   events_.reserve(limits.outputs);
 }
 
@@ -116,6 +117,7 @@ bool Scheduler::start_next() {
   if (conversation && job.request.shared_prefix > job.holding.length) {
     cache_.add_snapshot_slot(job.holding);
   }
+  if (!std::exchange(job.started, true)) started_.push_back({job.id, job.holding.length});
   counts_.reused_tokens += job.holding.length;
   running_.push_back(std::move(waiting_.front()));
   waiting_.pop_front();

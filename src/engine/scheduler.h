@@ -21,7 +21,11 @@ struct StepSummary {
 struct SchedulerCounts {
   int64_t prefill_rows = 0;
   int64_t reused_tokens = 0;
+  int64_t prompt_tokens = 0;  // of the requests that have started
+  int64_t cached_tokens = 0;  // among them
+  int64_t reply_tokens = 0;
   int64_t preemptions = 0;
+  int64_t draft_rounds = 0;
   int64_t drafts = 0;
   int64_t accepted_drafts = 0;
 };
@@ -49,6 +53,14 @@ class Scheduler {
   // Takes the result of the oldest planned step. The events are valid until the next call.
   std::span<const TokenEvent> complete(const StepResult& result);
 
+  // The requests that plan() has started for the first time since forget_started().
+  std::span<const StartEvent> started() const { return started_; }
+  void forget_started() { started_.clear(); }
+
+  int running() const { return static_cast<int>(running_.size()); }
+  int waiting() const { return static_cast<int>(waiting_.size()); }
+  // The share of the pages that running requests hold.
+  double cache_usage() const { return 1 - 1.0 * cache_.available_pages() / limits_.pages; }
   bool idle() const { return running_.empty() && waiting_.empty(); }
   int steps_in_flight() const { return static_cast<int>(planned_ - completed_); }
   const StepSummary& last_completed() const { return last_completed_; }
@@ -65,6 +77,7 @@ class Scheduler {
     int steps_in_flight = 0;
     int unseen_tokens = 0;  // that those steps sample, drafts aside
     int last_scored = 0;    // position
+    bool started = false;
     bool finished = false;
 
     int known_tokens() const { return static_cast<int>(tokens.size()); }
@@ -111,6 +124,7 @@ class Scheduler {
   int64_t planned_ = 0;
   int64_t completed_ = 0;
   Step step_;
+  std::vector<StartEvent> started_;
   std::vector<TokenEvent> events_;
   StepSummary last_completed_;
   SchedulerCounts counts_;

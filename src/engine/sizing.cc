@@ -27,8 +27,8 @@ struct DeviceSizes {
 constexpr DeviceSizes kCpuSizes{512, 64 * kMebibyte};
 constexpr DeviceSizes kCudaSizes{8192, 1024 * kMebibyte};
 
-Limits wanted_limits(const Plan& plan, int model_context, Device device,
-                     const EngineOptions& options) {
+Limits wanted_limits(const Plan& plan, int model_context, Device device, EngineOptions options) {
+  if (options.max_num_seqs == 0) options.max_num_seqs = device == Device::kCpu ? 16 : 256;
   if (options.max_model_len > model_context) {
     fail("--max-model-len {} is more than the model's context of {} tokens; lower it",
          options.max_model_len, model_context);
@@ -130,6 +130,16 @@ Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors
   if (!info) fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
   return fit_schedule(plan, config.context, device, options,
                       usable_bytes(device, info->free_bytes, options), info->fp8_products);
+}
+
+std::vector<std::string> describe_cuts(const Schedule& schedule, int model_context,
+                                       const EngineOptions& options) {
+  const Limits wanted =
+      wanted_limits(schedule.plan, model_context, schedule.options.device, options);
+  const int context = schedule.options.limits.context;
+  if (context == wanted.context) return {};
+  return {fmt::format("the context is {} tokens instead of {}, to fit the memory", context,
+                      wanted.context)};
 }
 
 bool is_recurrent(const Plan& plan) {

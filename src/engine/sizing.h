@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/tensor_source.h"
 #include "checkpoint/config.h"
@@ -21,11 +22,18 @@ struct EngineOptions {
   int max_num_seqs = 1;
   double gpu_memory_utilization = 0.9;  // of what is free
 
+  bool prefix_caching = false;
+  int max_saved_states = 0;     // recurrent states that the prefix cache keeps
+  double prefix_cache_gib = 0;  // of pages that only the prefix cache holds
+
   int max_drafts = 0;
   bool scores = false;         // requests will score their prompts, so every row has logits
   bool conversations = false;  // one more slot, for a snapshot
   Keep keep = Keep::kNothing;
 };
+
+inline constexpr EngineOptions kServerOptions{
+    .max_num_seqs = 0, .prefix_caching = true, .scores = true};
 
 // The one asked for, else the GPU if there is one and it runs the dtype.
 Device choose_device(const EngineOptions& options);
@@ -42,6 +50,10 @@ Schedule fit_schedule(const Plan& plan, int model_context, Device device,
 // Chooses the device and fits the model into its free memory, loading nothing.
 Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,
                           const EngineOptions& options);
+
+// A plain sentence for each default that had to shrink for this schedule to fit.
+std::vector<std::string> describe_cuts(const Schedule& schedule, int model_context,
+                                       const EngineOptions& options);
 
 // Whether the model has a state that cannot be wound back.
 bool is_recurrent(const Plan& plan);
