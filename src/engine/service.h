@@ -10,6 +10,7 @@
 #include "engine/event.h"
 #include "engine/query.h"
 #include "engine/text_model.h"
+#include "text/filter_factory.h"
 
 namespace strait {
 
@@ -42,8 +43,10 @@ struct EngineLoad {
 // Drives an engine on a thread of its own, for queries from any number of threads.
 class Service {
  public:
-  // Both outlive it. Past `max_waiting` replies that have not started, queries are refused.
-  Service(const TextModel& model, Engine& engine, int max_waiting);
+  // All three outlive it. Past `max_waiting` replies that have not started, queries are refused.
+  // Without `filters`, so are those with constraints.
+  Service(const TextModel& model, Engine& engine, int max_waiting,
+          const FilterFactory* filters = nullptr);
   ~Service();
 
   // Renders, tokenises and compiles grammars on the caller's thread, and throws if the query is

@@ -9,8 +9,10 @@
 
 #include "checkpoint/generation_config.h"
 #include "engine/model_files.h"
+#include "engine/query.h"
 #include "engine/reply.h"
 #include "engine/request.h"
+#include "engine/text_options.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -30,11 +32,26 @@ struct TextRequest {
   Reply reply;
 };
 
-// The text side of a model: its tokenizer, chat template and defaults.
+struct EncodedPrompt {
+  std::vector<int32_t> ids;
+};
+
+// The text side of a model: its tokenizer, chat template and defaults. Any number of threads may
+// use one.
 class TextModel {
  public:
   // `files` outlives it.
   explicit TextModel(const ModelFiles& files);
+  TextModel(const ModelFiles& files, const TextOptions& options);
+
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+
+  // The tokens that a query with this prompt would run, however many. Throws a Refusal if the
+  // prompt is invalid.
+  EncodedPrompt encode(Prompt prompt) const;
+
+  // What a query that says nothing of sampling gets, such as "temperature 0.6, top_k 20".
+  std::string describe_defaults() const;
 
   // Continues the text as it stands.
   TextRequest continue_text(std::string_view text, const ReplyOptions& options) const;
