@@ -3,6 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -19,6 +20,12 @@ def shared_dir():
     if not folder.is_dir():
         pytest.skip(f"needs the real configs and templates in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import select
 import subprocess
 import termios
 
+from byte_tokenizer import END_OF_TEXT, save_byte_tokenizer
 from random_models import RandomModel
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 120
@@ -103,19 +103,11 @@ class Terminal:
 
 
 def save_tokenizer(folder):
-    """One token a byte and, as in Qwen's vocabulary, one for a blank line."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("Ċ", "Ċ")]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
-    tokenizer.add_tokens(["<think>", "</think>", "Pondering", HOSTILE])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return tokenizer
+    return save_byte_tokenizer(folder, added=["Pondering", HOSTILE])
 
 
 def save_hybrid(folder):
-    config = {"vocab_size": 320, "eos_token_id": 257, "num_hidden_layers": 4}
+    config = {"vocab_size": 320, "eos_token_id": END_OF_TEXT, "num_hidden_layers": 4}
     RandomModel("qwen3_5_moe", config).save(folder)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return save_tokenizer(folder)

@@ -1,19 +1,12 @@
 import shutil
 
 import pytest
-from cli_support import HOSTILE, SMOLLM2, Strait, save_hybrid, save_tokenizer, script
-from huggingface_hub import snapshot_download
+from cli_support import HOSTILE, Strait, save_hybrid, save_tokenizer, script
 
 
 @pytest.fixture(scope="session")
 def strait(bin_dir):
     return Strait(bin_dir / "strait")
-
-
-@pytest.fixture(scope="session")
-def smollm2():
-    files = ["*config.json", "tokenizer.json", "model.safetensors"]
-    return snapshot_download(SMOLLM2, allow_patterns=files)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,3 @@
+add_executable(scripted_serve scripted_serve.cc)
+target_link_libraries(scripted_serve PRIVATE strait_serve)
+target_compile_options(scripted_serve PRIVATE -O0)
