@@ -24,7 +24,11 @@ struct ChatMessage {
 
 struct ChatPrompt {
   std::vector<int32_t> ids;
-  bool in_reasoning = false;  // it ends inside an open <think>: tell the ReasoningSplitter
+  bool in_reasoning = false;        // it ends inside an open <think>
+  bool may_open_reasoning = false;  // the reply may begin with a <think> of its own
+  std::string text;                 // if it was asked for
+  // Lengths of `ids`, rising, at which later prompts are likely to part from this one.
+  std::vector<int> fork_points;
 };
 
 // A model's Jinja chat template, rendered as transformers' apply_chat_template does. It is
@@ -39,6 +43,10 @@ class ChatTemplate {
   // folder has no template, as base models may not.
   static ChatTemplate load(const std::filesystem::path& folder);
   static bool exists(const std::filesystem::path& folder);
+  // A user's own template: the path of a file, or the template itself.
+  static ChatTemplate from_file_or_text(const std::string& given, NamedTokens named_tokens);
+  // Those of the folder's tokenizer_config.json, if it has one.
+  static NamedTokens read_named_tokens(const std::filesystem::path& folder);
 
   const NamedTokens& named_tokens() const { return named_tokens_; }
 

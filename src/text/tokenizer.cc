@@ -103,7 +103,8 @@ struct Tokenizer::Tables {
 
 Tokenizer::Tokenizer(const TokenizerSpec& spec) : tables_(std::make_shared<Tables>(spec)) {}
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  if (!add_special_tokens) return encode(MarkedText(std::string(text)));
   std::vector<int32_t> ids = tables_->prefix_ids;
   tables_->encode(MarkedText(std::string(text)), ids);
   ids.insert(ids.end(), tables_->suffix_ids.begin(), tables_->suffix_ids.end());

@@ -24,8 +24,9 @@ class Tokenizer {
   }
 
   // A bare prompt, as transformers' tokenizer(text): control tokens in it count, and the model's
-  // BOS token, if it has one, comes first. Fails on invalid UTF-8.
-  std::vector<int32_t> encode(std::string_view text) const;
+  // BOS token, if it has one, comes first unless `add_special_tokens` is off. Fails on invalid
+  // UTF-8.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
   // A rendered conversation: nothing is added, and each byte's origin limits the control tokens.
   std::vector<int32_t> encode(const MarkedText& text) const;
 

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "text/chat_template.h"
+#include "text/conversation.h"
+#include "text/tokenizer.h"
+
+namespace strait {
+
+// Turns conversations into a model's prompts. It is immutable, and any number of threads may use
+// one.
+class ChatEncoder {
+ public:
+  // `default_variables` is an object. Whatever a conversation states wins over it.
+  ChatEncoder(Tokenizer tokenizer, ChatTemplate chat_template,
+              const Json& default_variables = Json::object());
+
+  ToolFormat tool_format() const;
+
+  // Bends the conversation to what the template accepts, renders it and tokenises it. A control
+  // token that the caller spells out stays text. Throws an Error if it cannot be rendered.
+  ChatPrompt encode(const Conversation& conversation, bool with_text = false) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace strait
