@@ -4,6 +4,9 @@ set(hot_sources
 # These run once a request, so optimising them more would only slow the build.
 set(cold_sources
   chat_messages.cc common_fields.cc completions.cc openai_error.cc openai_routes.cc stamps.cc)
+# Anthropic's Messages and OpenAI's Responses.
+list(APPEND hot_sources anthropic_writer.cc responses_writer.cc)
+list(APPEND cold_sources anthropic.cc history.cc responses.cc responses_tools.cc)
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-Og>)
 
 add_library(strait_api STATIC ${hot_sources} ${cold_sources})
