@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -19,6 +20,7 @@ struct Started {
   std::shared_ptr<const std::vector<int32_t>> prompt;
   std::string prompt_text;  // if the query asks for it
   int cached_tokens = 0;
+  std::chrono::steady_clock::time_point time;  // when its first step began
 };
 
 // Log-probabilities are the model's own, before biases, penalties, temperature and filters.
