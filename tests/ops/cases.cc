@@ -12,7 +12,8 @@ std::vector<Case> cases(const std::vector<TestModel>& models, InstructionSets se
   if (sets == InstructionSets::kBest) targets.resize(1);
   std::vector<Case> all;
   for (const TestModel& model : models) {
-    if (!model.cpu_only) all.push_back({model, Device::kCuda});
+    if (model.only_on != Device::kCpu) all.push_back({model, Device::kCuda});
+    if (model.only_on == Device::kCuda) continue;
     for (const int64_t target : targets) {
       for (const DType dtype : {DType::kBF16, DType::kF32}) {
         all.push_back({model, Device::kCpu, dtype, target});

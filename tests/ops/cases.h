@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -14,7 +15,7 @@ namespace strait {
 struct TestModel {
   std::string name;
   std::function<Plan(DType model_dtype, int max_drafts)> record;
-  bool cpu_only = false;
+  std::optional<Device> only_on;
 };
 
 // A model on one device, in one dtype and, on the CPU, with one instruction set.

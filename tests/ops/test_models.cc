@@ -187,7 +187,18 @@ TestModel with_other_caches(std::string name, ModelConfig config) {
 }
 
 TestModel on_cpu_only(TestModel model) {
-  model.cpu_only = true;
+  model.only_on = Device::kCpu;
+  return model;
+}
+
+// With several tiles for each of a GPU's blocks, whose warps then work in teams.
+TestModel tall(Format format) {
+  ModelConfig config = config_in_multiples(256);
+  config.hidden_size = 768;
+  config.moe.width = 1024;
+  config.vocabulary = 40008;
+  TestModel model = quantised(std::string(name_of(format)) + "_tall", config, format);
+  model.only_on = Device::kCuda;
   return model;
 }
 
@@ -236,6 +247,8 @@ std::vector<TestModel> each_format() {
     config.tied_head = index % 2 == 0;
     all.push_back(quantised(std::string(name_of(format)), config, format));
   }
+  for (const Format format : {Format::kQ2K, Format::kIq4Nl, Format::kNvfp4})
+    all.push_back(tall(format));
   all.push_back(on_cpu_only(quantised("fp8_odd", odd_config(), Format::kFp8)));
   all.push_back(on_cpu_only(quantised("fp8_block_odd", odd_config(), Format::kFp8Block)));
   return all;

@@ -16,14 +16,12 @@ STRAIT_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) 
 // tell that it is one. Blocks are one thread deep.
 STRAIT_DEVICE uint32_t in_register(uint32_t constant) { return constant + threadIdx.z; }
 
-// (bits & mask) | others, in one instruction.
-STRAIT_DEVICE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t others) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
-  return result;
-}
-
 STRAIT_PORTABLE constexpr uint32_t twice(uint32_t half) { return half << 16 | half; }
+
+// Two bf16 that are 2^exponent.
+STRAIT_PORTABLE constexpr uint32_t twice_two_to(int exponent) {
+  return twice((127 + exponent) << 7);
+}
 
 // a * b + c on pairs of bf16.
 STRAIT_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = twice(0x8000)) {
@@ -32,13 +30,9 @@ STRAIT_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = twice(0x80
   return result;
 }
 
-STRAIT_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  return fma_pairs(b, twice(0xBF80), a);
-}
-
 // Two FP8 bytes of a word as bf16. `selectors` picks each byte and, above it, its sign.
 STRAIT_DEVICE uint32_t widen_fp8(uint32_t word, uint32_t selectors) {
-  constexpr uint32_t kExponentGap = twice((127 + 120) << 7);
+  constexpr uint32_t kExponentGap = twice_two_to(120);
   return fma_pairs(permute(word, 0, selectors) << 4 & twice(0x87F0), kExponentGap);
 }
 inline constexpr uint32_t kLowBytes = 0x9180;

@@ -43,9 +43,37 @@ STRAIT_PORTABLE __forceinline__ void with_layout(const WeightView& matrix, Visit
   }
 }
 
+#pragma nv_exec_check_disable
+template <class Layout, class Visit>
+STRAIT_PORTABLE __forceinline__ void visit_streamed(Layout layout, int, Visit& visit) {
+  visit(layout);
+}
+
+// Bricks that have the most work for their bytes go two at a time, to halve the turns of the loop.
+#pragma nv_exec_check_disable
+template <Format kFormat, class Visit>
+STRAIT_PORTABLE __forceinline__ void visit_streamed(BrickLayout<kFormat> single, int columns,
+                                                    Visit& visit) {
+  using Share = BrickShare<kFormat>;
+  if constexpr (Share::kBits >= 4 && Share::kCodes != Codes::kIq4) {
+    visit(single);
+  } else if constexpr (Share::kSharesBlocks) {
+    visit(BrickLayout<kFormat, 2>{});
+  } else {
+    columns % (2 * Bricks::kColumns) == 0 ? visit(BrickLayout<kFormat, 2>{}) : visit(single);
+  }
+}
+
+// As with_layout(), for a WeightStream.
+#pragma nv_exec_check_disable
+template <class Visit>
+STRAIT_PORTABLE __forceinline__ void with_streamed_layout(const WeightView& matrix, Visit visit) {
+  with_layout(matrix, [&](auto layout) { visit_streamed(layout, matrix.columns, visit); });
+}
+
 inline int stage_bytes(const WeightView& matrix) {
   int bytes = 0;
-  with_layout(matrix, [&](auto layout) { bytes = layout.kStageBytes; });
+  with_streamed_layout(matrix, [&](auto layout) { bytes = layout.kStageBytes; });
   return bytes;
 }
 

@@ -30,9 +30,10 @@ class WeightStream {
       : matrix_(matrix),
         tiles_(tiles),
         chunks_(chunks),
-        ring_(rings.mine()),
+        stage_(opaque(shared_address(rings.mine()))),
+        target_(opaque(stage_ + Layout::Source::lane_offset())),
         stages_(min(rings.bytes / Layout::kStageBytes, kMaxStages)),
-        target_(opaque(shared_address(ring_) + Layout::Source::lane_offset())),
+        last_stage_(stage_ + (stages_ - 1) * Layout::kStageBytes),
         rows_of_(rows_of),
         next_tile_(chunks.first < chunks.end ? tiles.first : tiles.end) {
     open_tile();
@@ -41,45 +42,52 @@ class WeightStream {
   }
 
   // For each tile calls begin(tile), then finish(tile, sums) with this warp's part of
-  // tile[16, k] x[8, k]' as an MMA leaves it.
+  // tile[16, k] x[8, k]' as an MMA leaves it. `x` has been through LoneRow::staged().
   template <class Begin, class Finish>
-  STRAIT_DEVICE void run(const StagedRows& x, int rows, Begin begin, Finish finish) {
+  STRAIT_DEVICE void run(const Act* x, int rows, Begin begin, Finish finish) {
+    using Sums = const float (&)[2][4];
     if constexpr (Layout::kHasLoneRow) {
       if (rows == 1) {
-        __shared__ uint4 zeros;
-        zeros = {};
-        const Shared address = shared_address(&zeros);
-        return run_with([&](auto&&... chunk) { Layout::dot_lone_row(chunk..., address); }, x, begin,
-                        [&](int tile, float4 sums) {
-                          finish(tile, float4{reduce_lanes<4>(sums.x, Sum{}), 0,
-                                              reduce_lanes<4>(sums.z, Sum{}), 0});
+        return run_with([](auto&&... chunk) { Layout::dot_lone_row(chunk...); },
+                        LoneRow(x, Layout::kColumns / Bricks::kColumns), begin,
+                        [&](int tile, Sums sums) {
+                          const float2 two = Layout::finish_lone_row(sums);
+                          finish(tile, float4{two.x, 0, two.y, 0});
                         });
       }
     }
-    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, x, begin, finish);
+    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, StagedRows(x, rows, matrix_.columns),
+             begin,
+             [&](int tile, Sums sums) {
+               finish(tile, float4{sums[0][0] + sums[1][0], sums[0][1] + sums[1][1],
+                                   sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]});
+             });
   }
 
  private:
-  template <class Dot, class Begin, class Finish>
-  STRAIT_DEVICE void run_with(Dot dot, const StagedRows& x, Begin begin, Finish finish) {
+  // What half a multiprocessor gives each of 16 warps.
+  static constexpr int kUsualStages = std::clamp(5888 / Layout::kStageBytes, 1, kMaxStages);
+
+  template <class Dot, class Input, class Begin, class Finish>
+  STRAIT_DEVICE void run_with(Dot dot, const Input& x, Begin begin, Finish finish) {
     for (int tile = tiles_.first; tile < tiles_.end; tile += tiles_.step) {
       begin(tile);
       float sums[2][4] = {};
 #pragma unroll 1
       for (int chunk = chunks_.first; chunk < chunks_.end; chunk += chunks_.step) {
-        // Narrow codes have the deepest ring, and no instruction to spare.
-        if (stages_ == kMaxStages) [[likely]] {
-          wait_for_copies<kMaxStages - 1>();
+        // Narrow codes have no instruction to spare.
+        if (Layout::kHasLoneRow && stages_ == kUsualStages) [[likely]] {
+          wait_for_copies<kUsualStages - 1>();
         } else {
           wait_for_copies(stages_ - 1);
         }
         __syncwarp();
-        dot(ring_ + stage_ * Layout::kStageBytes, x.from(chunk * Layout::kColumns), sums);
+        dot(static_cast<const std::byte*>(__cvta_shared_to_generic(stage_)),
+            x.from(chunk * Layout::kColumns), sums);
         __syncwarp();
         refill();
       }
-      finish(tile, float4{sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2],
-                          sums[0][3] + sums[1][3]});
+      finish(tile, sums);
     }
   }
 
@@ -100,19 +108,19 @@ class WeightStream {
       }
     }
     commit_copies();
-    const int step = stage_ + 1 == stages_ ? -stage_ : 1;
+    const int step = (stage_ == last_stage_ ? 1 - stages_ : 1) * Layout::kStageBytes;
     stage_ += step;
-    target_ += step * Layout::kStageBytes;
+    target_ += step;
   }
 
   const WeightView& matrix_;
   Strided tiles_;
   Strided chunks_;
-  std::byte* ring_;
+  Shared stage_;
+  Shared target_;  // of this lane's copies
   int stages_;
-  Shared target_;
+  Shared last_stage_;
   RowsOf rows_of_;
-  int stage_ = 0;
   int next_tile_;
   int next_chunk_;
   typename Layout::Source source_;

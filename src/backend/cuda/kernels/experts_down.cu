@@ -52,8 +52,8 @@ STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Te
 
 #pragma unroll 2
   for (int i = lane_id() * kPiece; i < StagedRows::padded(matrix.columns); i += kWarp * kPiece) {
-    *reinterpret_cast<uint4*>(staged + i) =
-        i < matrix.columns ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
+    *reinterpret_cast<uint4*>(staged + i) = LoneRow::staged<Layout>(
+        i < matrix.columns ? *reinterpret_cast<const uint4*>(source + i) : uint4{}, 1);
   }
   __syncwarp();
 
@@ -62,7 +62,7 @@ STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Te
   Act residual{};
   int set = 0;
   stream.run(
-      StagedRows(staged, 1, 0), 1,
+      staged, 1,
       [&](int tile) {
         if (writes(tile)) residual = a.residual[row][column_of(tile)];
       },
@@ -86,7 +86,8 @@ STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Te
 __global__ void __maxnreg__(80) experts_down_kernel(const __grid_constant__ Arguments a) {
   __shared__ Terms terms;
   const WeightView& matrix = warp_id() < a.experts.width ? a.routed : a.shared;
-  with_layout(matrix, [&]<class Layout>(Layout) { project_down<Layout>(a, matrix, terms); });
+  with_streamed_layout(matrix,
+                       [&]<class Layout>(Layout) { project_down<Layout>(a, matrix, terms); });
 }
 
 }  // namespace

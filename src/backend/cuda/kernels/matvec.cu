@@ -1,5 +1,5 @@
-// Projections of up to eight rows. A block takes tiles of 16 weight rows in turn, and its warps
-// share a tile's columns. The activations lie on the narrow axis of the MMA.
+// Projections of up to eight rows. A block takes tiles of 16 weight rows in turn, and each of its
+// teams of warps shares a tile's columns. The activations lie on the narrow axis of the MMA.
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/device/weight_stream.cuh"
 #include "backend/cuda/kernels/kernels.h"
@@ -7,13 +7,14 @@
 namespace strait::cuda {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kWarpsShift = 4;
+constexpr int kWarps = 1 << kWarpsShift;
 constexpr int kThreads = kWarps * kWarp;
 
 // The warps' sums for one row of activations: two weight rows for each quad, padded against bank
 // conflicts. There are two sets, so that a tile needs one barrier.
 struct Partials {
-  float2 at[2][8][kWarps + 2];
+  float2 at[2][8][kWarps + 4];
 };
 
 struct Input {
@@ -50,8 +51,8 @@ struct StagingShare {
 };
 
 // Calls wait() and then leaves the input in shared memory, normalised if there is a norm.
-template <class Wait>
-STRAIT_DEVICE StagedRows stage_input(const Input& input, Wait wait) {
+template <class Layout, class Wait>
+STRAIT_DEVICE void stage_input(const Input& input, Wait wait) {
   __shared__ float squares[kWarps];
   const StagingShare share(input.rows);
   const int width = input.x.width;
@@ -68,7 +69,8 @@ STRAIT_DEVICE StagedRows stage_input(const Input& input, Wait wait) {
 #pragma unroll 2
   for (int i = share.first; active && i < StagedRows::padded(width); i += share.step) {
     const uint4 bits = i < width ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
-    *reinterpret_cast<uint4*>(target + i) = bits;
+    *reinterpret_cast<uint4*>(target + i) =
+        has_norm ? bits : LoneRow::staged<Layout>(bits, input.rows);
     sum += Piece(bits).sum_of_squares();
   }
   if (has_norm) {
@@ -80,37 +82,61 @@ STRAIT_DEVICE StagedRows stage_input(const Input& input, Wait wait) {
     for (int i = share.first; active && i < width; i += share.step) {
       const Piece normed = normalised(Piece(target + i), scale, input.norm, weight);
       if (i + share.step < width) weight = piece_of(input.norm.weight, i + share.step);
-      normed.store(target + i);
+      *reinterpret_cast<uint4*>(target + i) = LoneRow::staged<Layout>(normed.bits(), input.rows);
       if (input.normed && blockIdx.x == 0) normed.store(input.normed[share.row] + i);
     }
   }
   __syncthreads();
-  return {input.staging(), input.rows, width};
 }
 
+// The 2^shift warps that share a tile. For row-major weights, which wait only for memory, that is
+// the whole block, whose reads of a row then lie side by side.
 template <class Layout>
-STRAIT_DEVICE Strided my_chunks(const WeightView& matrix) {
-  return {warp_id(), ceil_div(matrix.columns, Layout::kColumns), kWarps};
-}
+class Team {
+ public:
+  STRAIT_DEVICE explicit Team(int shift) : shift_(Layout::kHasLoneRow ? shift : kWarpsShift) {}
 
-// Adds up the warps' sums of a tile. Warp r gets input row r's, for tile rows quad() and quad()
-// + 8.
-STRAIT_DEVICE float2 gather_sums(const Input& input, int& set, float4 sums) {
-  Partials* partials = input.partials();
-  const int warp = warp_id();
-  const int row = 2 * quad_lane();
-  set ^= 1;
-  if (row < input.rows) partials[row].at[set][quad()][warp] = {sums.x, sums.z};
-  if (row + 1 < input.rows) partials[row + 1].at[set][quad()][warp] = {sums.y, sums.w};
-  __syncthreads();
-  if (warp >= input.rows) return {};
-  const auto* four =
-      reinterpret_cast<const float4*>(&partials[warp].at[set][quad()][4 * quad_lane()]);
-  const float4 a = four[0];
-  const float4 b = four[1];
-  return {reduce_lanes<4>(a.x + a.z + b.x + b.z, Sum{}),
-          reduce_lanes<4>(a.y + a.w + b.y + b.w, Sum{})};
-}
+  STRAIT_DEVICE int member() const { return warp_ & (size() - 1); }
+
+  STRAIT_DEVICE Strided tiles(int block, int blocks, int count) const {
+    return {index() * blocks + block, count, (kWarps >> shift_) * blocks};
+  }
+  STRAIT_DEVICE Strided chunks(const WeightView& matrix) const {
+    return {member(), ceil_div(matrix.columns, Layout::kColumns), size()};
+  }
+
+  // Adds up the members' sums of a tile. Member r gets input row r's, for tile rows quad() and
+  // quad() + 8.
+  STRAIT_DEVICE float2 add_up(const Input& input, float4 sums) {
+    Partials* partials = input.partials();
+    const int row = 2 * quad_lane();
+    set_ ^= 1;
+    if (row < input.rows) partials[row].at[set_][quad()][warp_] = {sums.x, sums.z};
+    if (row + 1 < input.rows) partials[row + 1].at[set_][quad()][warp_] = {sums.y, sums.w};
+    meet();
+    if (member() >= input.rows) return {};
+    const float2* of_members = &partials[member()].at[set_][quad()][warp_ - member()];
+    float2 sum{};
+#pragma unroll
+    for (int i = quad_lane(), turn = 0; turn < kWarps / 4; i += 4, ++turn) {
+      if (i < size()) sum = {sum.x + of_members[i].x, sum.y + of_members[i].y};
+    }
+    return {reduce_lanes<4>(sum.x, Sum{}), reduce_lanes<4>(sum.y, Sum{})};
+  }
+
+ private:
+  STRAIT_DEVICE int size() const { return 1 << shift_; }
+  STRAIT_DEVICE int index() const { return Layout::kHasLoneRow ? warp_ >> shift_ : 0; }
+
+  STRAIT_DEVICE void meet() const {
+    if (shift_ == 0) return __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + index()), "r"(size() * kWarp) : "memory");
+  }
+
+  int shift_;
+  int warp_ = warp_id();
+  int set_ = 0;
+};
 
 struct Segment {
   WeightView matrix;
@@ -118,6 +144,7 @@ struct Segment {
   int column;
   int first_block;
   int blocks;
+  int team_shift;
 };
 
 struct ProjectArguments {
@@ -133,29 +160,29 @@ struct ProjectArguments {
 template <class Layout>
 STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
   const Tiling tiling{segment.matrix.rows, segment.first_block == 0 ? a.hidden.width : 0};
-  WeightStream stream(
-      Layout{}, segment.matrix,
-      {static_cast<int>(blockIdx.x) - segment.first_block, tiling.tiles(), segment.blocks},
-      my_chunks<Layout>(segment.matrix), a.input.rings,
-      [=](int tile) { return tiling.rows_of(tile); });
-  const StagedRows x = stage_input(a.input, [] { await_previous(); });
+  Team<Layout> team(segment.team_shift);
+  WeightStream stream(Layout{}, segment.matrix,
+                      team.tiles(static_cast<int>(blockIdx.x) - segment.first_block, segment.blocks,
+                                 tiling.tiles()),
+                      team.chunks(segment.matrix), a.input.rings,
+                      [=](int tile) { return tiling.rows_of(tile); });
+  stage_input<Layout>(a.input, [] { await_previous(); });
 
   // Of the four lanes that get a pair of sums, the first writes one and the second the other.
-  const int row = warp_id();
+  const int row = team.member();
   const int half = quad_lane();
   const bool writes = row < a.input.rows && half < 2;
   const auto feature_of = [&](int tile) { return 16 * tile + 8 * half + quad(); };
   Act residual{};
-  int set = 0;
   stream.run(
-      x, a.input.rows,
+      a.input.staging(), a.input.rows,
       [&](int tile) {
         if (a.residual && writes && feature_of(tile) < tiling.rows) {
           residual = a.residual[row][feature_of(tile)];
         }
       },
       [&](int tile, float4 warp_sums) {
-        float2 sums = gather_sums(a.input, set, warp_sums);
+        float2 sums = team.add_up(a.input, warp_sums);
         if (!writes) return;
         if (segment.bias.data != nullptr) {
           const TileRows rows = tiling.rows_of(tile);
@@ -183,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   int index = 0;
   while (index + 1 < a.segment_count && blockIdx.x >= a.segments[index + 1].first_block) ++index;
   const Segment& segment = a.segments[index];
-  with_layout(segment.matrix, [&]<class Layout>(Layout) { project<Layout>(a, segment); });
+  with_streamed_layout(segment.matrix, [&]<class Layout>(Layout) { project<Layout>(a, segment); });
 }
 
 struct ExpertsUpArguments {
@@ -191,6 +218,7 @@ struct ExpertsUpArguments {
   Router router;
   WeightView matrix;
   Rows<Act> hidden;
+  int team_shift;
 };
 
 // Every block routes for itself, which is quicker than a kernel in between.
@@ -199,11 +227,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     experts_up_kernel(const __grid_constant__ ExpertsUpArguments a) {
   __shared__ int experts[kCudaFewRows * kCudaMaxChosen];
   const int chosen = a.router.experts.width;
-  const int warp = warp_id();
-  const StagedRows x = stage_input(a.input, [&] {
+  stage_input<Layout>(a.input, [&] {
     wait_for_previous();
     // The last warps have the least to stage.
-    const int row = kWarps - 1 - warp;
+    const int row = kWarps - 1 - warp_id();
     if (row >= a.input.rows) return;
     const bool stores = blockIdx.x == gridDim.x - 1;
     const int expert = a.router.route(row, stores);
@@ -215,20 +242,20 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   const Tiling tiling{a.matrix.rows, a.matrix.rows / 2};
   const int tiles = tiling.tiles();
+  Team<Layout> team(a.team_shift);
   WeightStream stream(
-      Layout{}, a.matrix,
-      {static_cast<int>(blockIdx.x), a.input.rows * chosen * tiles, static_cast<int>(gridDim.x)},
-      my_chunks<Layout>(a.matrix), a.input.rings,
+      Layout{}, a.matrix, team.tiles(blockIdx.x, gridDim.x, a.input.rows * chosen * tiles),
+      team.chunks(a.matrix), a.input.rings,
       [&](int tile) { return tiling.rows_of(tile % tiles, experts[tile / tiles]); });
 
-  int set = 0;
+  const int row = team.member();
   stream.run(
-      x, a.input.rows, [](int) {},
+      a.input.staging(), a.input.rows, [](int) {},
       [&](int tile, float4 warp_sums) {
-        const float2 sums = gather_sums(a.input, set, warp_sums);
-        const int within_row = tile - warp * chosen * tiles;
+        const float2 sums = team.add_up(a.input, warp_sums);
+        const int within_row = tile - row * chosen * tiles;
         if (within_row >= 0 && within_row < chosen * tiles && quad_lane() == 0) {
-          a.hidden[warp][8 * within_row + quad()] = silu(sums.x) * sums.y;
+          a.hidden[row][8 * within_row + quad()] = silu(sums.x) * sums.y;
         }
       });
 }
@@ -251,6 +278,24 @@ int places_for(const Gpu& gpu, int64_t weights) {
   return (weights >= kLongWeights ? 2 : 1) * gpu.multiprocessors;
 }
 
+// Small teams finish fewer tiles for the same weights, and large ones leave fewer warps idle in a
+// block's last round. A team has a warp for each row.
+int team_shift_for(const WeightView& matrix, int tiles_of_a_block, int rows) {
+  int chunks = 0;
+  with_streamed_layout(matrix,
+                       [&](auto layout) { chunks = ceil_div(matrix.columns, layout.kColumns); });
+  const auto cost = [&](int shift) {
+    constexpr int kChunksOfAFinish = 1;
+    return ceil_div(tiles_of_a_block, kWarps >> shift) *
+           (ceil_div(chunks, 1 << shift) + kChunksOfAFinish);
+  };
+  int best = kWarpsShift;
+  for (int shift = best - 1; shift >= 0 && 1 << shift >= rows; --shift) {
+    if (cost(shift) < cost(best)) best = shift;
+  }
+  return best;
+}
+
 }  // namespace
 
 void matvec(const Call& call) {
@@ -266,10 +311,12 @@ void matvec(const Call& call) {
   int blocks = 0;
   for (const op::Segment& segment : project.segments) {
     const WeightView matrix = call.weight(segment.matrix);
-    const int count =
-        blocks_for(Tiling{matrix.rows, 0}.tiles(), int64_t{places} * matrix.rows / features);
-    a.segments[a.segment_count++] = {matrix, call.weight(segment.bias), segment.column, blocks,
-                                     count};
+    const int tiles = Tiling{matrix.rows, 0}.tiles();
+    const int count = blocks_for(tiles, int64_t{places} * matrix.rows / features);
+    a.segments[a.segment_count++] = {
+        matrix,         call.weight(segment.bias),
+        segment.column, blocks,
+        count,          team_shift_for(matrix, ceil_div(tiles, count), a.input.rows)};
     blocks += count;
   }
 
@@ -310,7 +357,8 @@ void experts_up_matvec(const Call& call) {
 
   const int blocks =
       blocks_for(tiles, places_for(call.gpu, int64_t{16} * tiles * a.matrix.columns));
-  with_layout(a.matrix, [&]<class Layout>(Layout) {
+  a.team_shift = team_shift_for(a.matrix, ceil_div(tiles, blocks), a.input.rows);
+  with_streamed_layout(a.matrix, [&]<class Layout>(Layout) {
     call.start(experts_up_kernel<Layout>, blocks, kThreads, a.input.shared_bytes(), a);
   });
 }

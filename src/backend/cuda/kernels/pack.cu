@@ -1,5 +1,5 @@
 // Turns CodedRows into bricks or FP8 rows while a model loads.
-#include "backend/cuda/device/brick.cuh"
+#include "backend/cuda/device/weight_layouts.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -53,6 +53,7 @@ STRAIT_DEVICE void write_record(const PackArguments& a, const CodedRow& row, boo
 }
 
 // One warp a brick.
+template <Codes kCodes, int kBits>
 __global__ void pack_kernel(const __grid_constant__ PackArguments a) {
   const Bricks bricks(a.layout);
   const int chunks = ceil_div(a.columns, Bricks::kColumns);
@@ -64,22 +65,25 @@ __global__ void pack_kernel(const __grid_constant__ PackArguments a) {
   const CodedRow row(a.layout, a.columns, a.coded + index * CodedRow::bytes(a.layout, a.columns));
   std::byte* target = a.target + int64_t{brick} * bricks.bytes();
 
-  const auto write_plane = [&](int skipped_bits, int bits) {
-    auto* plane = reinterpret_cast<uint32_t*>(target + skipped_bits * Bricks::kColumns);
-    for (int word = 0; word < bits; ++word) {
-      uint32_t fields = 0;
-      for (int field = 0; field < 32 / bits; ++field) {
-        const int column = first + column_of_field(a.layout.codes, bits, lane_id(), word, field);
-        const uint32_t code = exists && column < a.columns ? row.codes[column] : 0;
-        fields |=
-            place_field(a.layout.codes, bits, field, code >> skipped_bits & ((1 << bits) - 1));
+  constexpr BrickOrder kOrder{kCodes, kBits};
+  uint32_t words[kBits] = {};
+#pragma unroll
+  for (int pair = 0; pair < 16; ++pair) {
+#pragma unroll
+    for (int element = 0; element < 2; ++element) {
+      const int column = first + 8 * pair + 2 * quad_lane() + element;
+      const uint32_t code = exists && column < a.columns ? row.codes[column] : 0;
+#pragma unroll
+      for (int bit = 0; bit < kBits; ++bit) {
+        const BrickOrder::Place place = kOrder.place(pair, element, bit);
+        words[place.word] |= (code >> bit & 1) << place.bit;
       }
-      plane[word_in_plane(lane_id(), word, bits)] = fields;
     }
-  };
-  const int low_bits = low_plane_bits(a.layout.bits);
-  write_plane(0, low_bits);
-  write_plane(low_bits, a.layout.bits - low_bits);
+  }
+#pragma unroll
+  for (int word = 0; word < kBits; ++word) {
+    reinterpret_cast<uint32_t*>(target)[kOrder.word_at(lane_id(), word)] = words[word];
+  }
   if (quad_lane() == 0) {
     write_record(
         a, row, exists, first,
@@ -119,7 +123,11 @@ void pack_rows(cudaStream_t stream, const Weight& weight, std::byte* coded, int 
   } else {
     a.target += Bricks(a.layout).row_at(first_row, weight.columns);
     const int count = ceil_div(rows, Bricks::kRows) * ceil_div(weight.columns, Bricks::kColumns);
-    pack_kernel<<<ceil_div(count, kWarps), kWarps * kWarp, 0, stream>>>(a);
+    auto start = [&]<class Layout>(Layout) {
+      pack_kernel<Layout::Share::kCodes, Layout::Share::kBits>
+          <<<ceil_div(count, kWarps), kWarps * kWarp, 0, stream>>>(a);
+    };
+    with_bricks<kFirstBrickFormat, kFormatCount>(static_cast<int>(weight.format), start);
   }
   check(cudaGetLastError());
 }
