@@ -1,6 +1,7 @@
 add_library(strait_checkpoint STATIC
-  config.cc config_check.cc generation_config.cc input_file.cc json_object.cc safetensors.cc
-  safetensors_header.cc)
+  config.cc config_check.cc config_overrides.cc generation_config.cc input_file.cc json_object.cc
+  safetensors.cc safetensors_header.cc)
+set_source_files_properties(config_overrides.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(strait_checkpoint PUBLIC strait_base PRIVATE nlohmann_json::nlohmann_json)
 
 add_subdirectory(quantised)

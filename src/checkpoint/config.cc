@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/config_overrides.h"
 #include "checkpoint/family.h"
 #include "checkpoint/json_object.h"
 #include "checkpoint/quantised/read_recipe.h"
@@ -228,8 +229,8 @@ std::filesystem::path config_file(const std::filesystem::path& path) {
   return std::filesystem::is_directory(path, reported_on_opening) ? path / "config.json" : path;
 }
 
-ModelConfig read_config(const std::filesystem::path& path) {
-  const JsonObject top = JsonObject::read(config_file(path));
+ModelConfig read_config(const std::filesystem::path& path, const std::string& overrides) {
+  const JsonObject top = apply_overrides(JsonObject::read(config_file(path)), overrides);
   const Family& family = find_family(top);
   const JsonObject text = top.object("text_config").value_or(top);
   refuse_unsupported(top);

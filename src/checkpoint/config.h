@@ -109,7 +109,8 @@ struct ModelConfig {
 std::filesystem::path config_file(const std::filesystem::path& path);
 
 // Reads a checkpoint's config.json, giving absent keys the defaults that transformers gives them.
-ModelConfig read_config(const std::filesystem::path& path);
+// `overrides` is empty, or a JSON object to merge into it.
+ModelConfig read_config(const std::filesystem::path& path, const std::string& overrides = {});
 
 // Throws unless the sizes agree with each other and are small enough that every width fits an int
 // and every byte count an int64_t. read_config() and record_model() both call it.

@@ -62,6 +62,12 @@ JsonObject JsonObject::read(const std::filesystem::path& path) {
   return {std::make_shared<const Document>(file.name(), root), *root};
 }
 
+JsonObject JsonObject::edited(std::string file, const std::function<void(json&)>& edit) const {
+  const auto root = std::make_shared<json>(*object_);
+  edit(*root);
+  return {std::make_shared<const Document>(std::move(file), root), *root};
+}
+
 void JsonObject::visit(const std::string& text, const std::string& file, const Visitor& visitor) {
   using Event = json::parse_event_t;
   const auto document = std::make_shared<const Document>(file, nullptr);

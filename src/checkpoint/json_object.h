@@ -23,6 +23,9 @@ class JsonObject {
   // Parses an object of flat objects one member at a time, so that a long one needs no tree.
   static void visit(const std::string& text, const std::string& file, const Visitor& visitor);
 
+  // A changed copy, which errors call `file`.
+  JsonObject edited(std::string file, const std::function<void(nlohmann::json&)>& edit) const;
+
   bool contains(std::string_view key) const;  // even as null
   std::vector<std::string> keys() const;
 

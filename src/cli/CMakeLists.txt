@@ -2,13 +2,29 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 
+add_library(strait_cli STATIC console.cc options.cc)
+target_link_libraries(strait_cli PUBLIC strait_engine CLI11::CLI11)
+
+# A library, so that tests can serve from a scripted back end.
+if(STRAIT_SERVER AND EXISTS ${PROJECT_SOURCE_DIR}/src/engine/service.cc)
+  find_package(yaml-cpp REQUIRED)
+  add_library(strait_serve STATIC launch_line.cc serve.cc serve_flags.cc vllm_flags.cc)
+  target_link_libraries(strait_serve PRIVATE strait_server $<TARGET_NAME_IF_EXISTS:strait_grammar> yaml-cpp::yaml-cpp)
+  target_compile_definitions(strait_serve PRIVATE HAS_GRAMMAR=$<TARGET_EXISTS:strait_grammar>)
+else()
+  add_library(strait_serve STATIC serve_absent.cc)
+endif()
+target_link_libraries(strait_serve PUBLIC strait_cli)
+
 add_executable(strait
-  bench.cc bench_report.cc chat.cc console.cc generate.cc inspect.cc line_reader.cc main.cc
+  bench.cc bench_report.cc chat.cc generate.cc inspect.cc line_reader.cc main.cc
   measure.cc report.cc score.cc stream.cc)
-target_link_libraries(strait PRIVATE strait_engine strait_model CLI11::CLI11 PkgConfig::libedit)
+target_link_libraries(strait PRIVATE strait_serve strait_model PkgConfig::libedit)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS STRAIT_VERSION="${PROJECT_VERSION}")
 
 # The commands parse, wait and print, so optimising them would only slow the first build. The
 # exception goes over every byte of an input.
-target_compile_options(strait PRIVATE -O0)
+foreach(target strait strait_cli strait_serve)
+  target_compile_options(${target} PRIVATE -O0)
+endforeach()
 set_source_files_properties(console.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstring>
+#include <ctime>
 #include <memory>
+#include <new>
 
 #include "base/error.h"
 #include "engine/sizing.h"
@@ -31,7 +34,28 @@ struct CloseFile {
   }
 };
 
+void print_line(std::string_view label, std::string_view message) {
+  std::string line = defuse_controls(message);
+  std::ranges::replace(line, '\n', ' ');
+  print_aside(fmt::format("{} {}\n", label, line));
+}
+
 }  // namespace
+
+int run_reporting(const std::function<int()>& command) {
+  // A download has to survive a closed socket, so a closed pipe arrives as an error too.
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return command();
+  } catch (const ClosedPipe&) {
+    return 128 + SIGPIPE;
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory; free some, or use a smaller model or input");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return 1;
+}
 
 void print_out(std::string_view text) {
   if (write_all(STDOUT_FILENO, text)) return;
@@ -47,10 +71,14 @@ void print_dim(std::string_view text) {
   print_aside(on_terminal ? fmt::format("\033[2m{}\033[0m", safe) : safe);
 }
 
-void print_error(std::string_view message) {
-  std::string line = defuse_controls(message);
-  std::ranges::replace(line, '\n', ' ');
-  print_aside(fmt::format("strait: {}\n", line));
+void print_error(std::string_view message) { print_line("strait:", message); }
+
+void print_log(std::string_view message) {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  std::array<char, 32> time{};
+  std::strftime(time.data(), time.size(), "%F %T", localtime_r(&now, &local));
+  print_line(time.data(), message);
 }
 
 std::string defuse_controls(std::string_view text) {

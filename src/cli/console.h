@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,11 @@ inline constexpr size_t kMaxPromptBytes = size_t{16} << 20;
 // Thrown when nobody reads standard output any more.
 struct ClosedPipe {};
 
+inline constexpr int kUsageError = 2;
+
+// Gives the command's exit code, or reports what it throws and gives that of a failure.
+int run_reporting(const std::function<int()>& command);
+
 // Unbuffered writes to standard output and standard error.
 void print_out(std::string_view text);
 void print_aside(std::string_view text);
@@ -21,6 +27,9 @@ void print_dim(std::string_view text);
 
 // "strait: MESSAGE", on one line.
 void print_error(std::string_view message);
+
+// A line of a server's log, after the time.
+void print_log(std::string_view message);
 
 // Replaces what a terminal would obey, tabs and newlines aside, with signs that it only shows.
 std::string defuse_controls(std::string_view text);

@@ -1,42 +1,13 @@
-#include <CLI/CLI.hpp>
-#include <charconv>
-#include <csignal>
-#include <exception>
-#include <new>
 #include <string>
 
 #include "base/error.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/options.h"
+#include "cli/serve.h"
 
 namespace strait {
 namespace {
-
-constexpr int kUsageError = 2;
-constexpr int kMostSequences = 1 << 16;
-constexpr int kMostRows = 1 << 20;
-constexpr int kMostTokens = 1 << 30;
-
-// Accepts decimal digits only, and drops leading zeros, which CLI11 would take for octal.
-CLI::Validator between(int64_t least, int64_t most) {
-  return {[least, most](std::string& text) -> std::string {
-            int64_t value = 0;
-            const char* const end = text.data() + text.size();
-            const auto parsed = std::from_chars(text.data(), end, value);
-            if (parsed.ec != std::errc() || parsed.ptr != end || value < least || value > most) {
-              return fmt::format("'{}' is not a whole number from {} to {}", text, least, most);
-            }
-            text = std::to_string(value);
-            return "";
-          },
-          ""};
-}
-
-template <class T>
-CLI::Option* add_number(CLI::App& command, const std::string& name, T& target, int64_t least,
-                        int64_t most, const std::string& help) {
-  return command.add_option(name, target, help)->transform(between(least, most));
-}
 
 template <class T>
 CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<T>& target,
@@ -45,62 +16,6 @@ CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<T>
       ->delimiter(',')
       ->allow_extra_args(false)
       ->type_name("INT,...");
-}
-
-void add_choice(CLI::App& command, const std::string& name, const std::vector<std::string>& choices,
-                const std::function<void(const std::string&)>& take, const std::string& help) {
-  command.add_option_function<std::string>(name, take, help)->check(CLI::IsMember(choices));
-}
-
-void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engine) {
-  command.add_option("MODEL", model.name, "A folder, a GGUF file, or ORG/NAME[:TAG] on the hub")
-      ->required(model.name.empty())
-      ->capture_default_str();
-  command.option_defaults()->group("Model and engine");
-  command.add_option("--revision", model.revision, "Branch, tag or commit on the hub");
-  add_choice(
-      command, "--load-format", {"auto", "safetensors", "dummy"},
-      [&](const std::string& format) { model.dummy_weights = format == "dummy"; },
-      "dummy makes random weights from the config alone");
-  add_choice(
-      command, "--device", {"auto", "cpu", "cuda"},
-      [&](const std::string& name) {
-        if (name != "auto") engine.device = name == "cpu" ? Device::kCpu : Device::kCuda;
-      },
-      "Default: the GPU if there is one");
-  add_choice(
-      command, "--dtype", {"auto", "bfloat16", "float32"},
-      [&](const std::string& name) {
-        engine.dtype = name == "float32" ? DType::kF32 : DType::kBF16;
-      },
-      "Of activations; float32 runs on the CPU");
-  command.add_option("--quantization", model.quantisation,
-                     "fp8 or q8_0 quantises floats as they load; dummy weights take any format");
-  add_choice(
-      command, "--kv-cache-dtype", {"auto", "fp8"},
-      [&](const std::string& name) {
-        if (name == "fp8") engine.kv_dtype = DType::kFP8;
-      },
-      "Default (auto): that of activations");
-  add_number(command, "--threads", engine.threads, 1, 1024, "CPU threads. Default: one a core");
-  command
-      .add_option("--max-model-len", engine.max_model_len,
-                  "Tokens of prompt and reply. Default (auto): the model's, cut to what fits")
-      ->transform(between(0, kMostTokens))
-      ->transform([](const std::string& text) { return text == "auto" ? std::string("0") : text; });
-  add_number(command, "--max-num-batched-tokens", engine.max_num_batched_tokens, 1, kMostRows,
-             "Rows of a step. Default: 512 on the CPU, 8192 on a GPU");
-  add_number(command, "--max-num-seqs", engine.max_num_seqs, 1, kMostSequences,
-             "Sequences that run at once");
-  command.add_option_function<double>(
-      "--gpu-memory-utilization",
-      [&](double share) {
-        if (!(share > 0 && share <= 1)) {
-          throw CLI::ValidationError("--gpu-memory-utilization", "must be above 0 and at most 1");
-        }
-        engine.gpu_memory_utilization = share;
-      },
-      "Share of the GPU's free memory to use at most. Default: 0.9");
 }
 
 void add_sampling_options(CLI::App& command, GenerationConfig& sampling) {
@@ -199,6 +114,7 @@ int run(int argc, char** argv) {
   BenchArguments bench;
   const auto& is_chat = add_command(app, "chat", "Talk with a model", chat);
   const auto& is_generate = add_command(app, "generate", "Answer one prompt", generate);
+  app.add_subcommand("serve", "Serve the APIs of OpenAI and Anthropic, as vllm serve does");
   const auto& is_score = add_command(app, "score", "Measure the perplexity of a text", score);
   const auto& is_inspect =
       add_command(app, "inspect", "Show what fits, and the bytes that a step moves", inspect);
@@ -229,16 +145,8 @@ int run(int argc, char** argv) {
 }  // namespace strait
 
 int main(int argc, char** argv) {
-  // A download has to survive a closed socket, so a closed pipe arrives as an error too.
-  std::signal(SIGPIPE, SIG_IGN);
-  try {
-    return strait::run(argc, argv);
-  } catch (const strait::ClosedPipe&) {
-    return 128 + SIGPIPE;
-  } catch (const std::bad_alloc&) {
-    strait::print_error("out of memory; free some, or use a smaller model or input");
-  } catch (const std::exception& error) {
-    strait::print_error(error.what());
-  }
-  return 1;
+  // It reads its flags as vLLM does, which CLI11 alone cannot.
+  if (argc > 1 && std::string_view(argv[1]) == "serve")
+    return strait::serve_main(argc - 1, argv + 1);
+  return strait::run_reporting([&] { return strait::run(argc, argv); });
 }

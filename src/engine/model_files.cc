@@ -57,6 +57,9 @@ std::optional<fs::path> gguf_path(const ModelName& model) {
 }
 
 ModelFiles open_gguf(const fs::path& path, const ModelName& model) {
+  if (!model.config_overrides.empty()) {
+    fail("--hf-overrides changes a config.json, and a GGUF file has none; use the model's folder");
+  }
   const auto file = std::make_shared<const gguf::Container>(path);
   ModelFiles files{path, gguf::read_config(*file), nullptr, file, model.dummy_weights};
   // Dummy weights have the file's types, unless --quantization names another.
@@ -104,7 +107,7 @@ ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
     prepare_schedule(open_model_description(model).config, nullptr, options);
     path = fetch(model, HubFiles::kText);
   }
-  const ModelConfig config = read_config(*path);
+  const ModelConfig config = read_config(*path, model.config_overrides);
   if (!fs::is_directory(*path)) {
     fail("{} is a config without weights; name the model's folder, or add --load-format dummy",
          model.name);
@@ -116,7 +119,7 @@ ModelFiles open_model_description(const ModelName& model) {
   if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
   const std::optional<fs::path> local = local_path(model.name);
   const fs::path path = local ? *local : fetch(model, HubFiles::kConfig);
-  ModelFiles files{path, read_config(path)};
+  ModelFiles files{path, read_config(path, model.config_overrides)};
   if (local && !model.dummy_weights && holds(path, ".safetensors")) {
     files.tensors = open_checkpoint(path, files.config);
   }

@@ -19,7 +19,8 @@ struct ModelName {
   std::string name;  // ORG/NAME or ORG/NAME:TAG on the hub, a folder, a GGUF file or a config file
   std::string revision = "main";
   bool dummy_weights = false;
-  std::string quantisation;  // as --quantization names it; empty for none
+  std::string quantisation;      // as --quantization names it; empty for none
+  std::string config_overrides;  // as read_config() takes them
 };
 
 // A model's files on this machine.

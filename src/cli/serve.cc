@@ -1,0 +1,88 @@
+#include "cli/serve.h"
+
+#include <fmt/ranges.h>
+
+#include "base/error.h"
+#include "cli/console.h"
+#include "cli/serve_flags.h"
+#include "engine/service.h"
+#include "server/server.h"
+#include "text/grammar/factory.h"
+
+namespace strait {
+namespace {
+
+void print_notices(const std::vector<std::string>& notices) {
+  for (const std::string& notice : notices) print_log("notice: " + notice);
+}
+
+void print_plan(const ServeArguments& arguments, const ModelConfig& config,
+                const Schedule& schedule) {
+  const Limits& limits = schedule.options.limits;
+  const Memory& memory = schedule.memory;
+  print_log(fmt::format("model: {} ({}), on {}", fmt::join(arguments.names, ", "),
+                        config.architecture,
+                        schedule.options.device == Device::kCuda
+                            ? "the GPU"
+                            : fmt::format("the CPU, threads {}", schedule.options.threads)));
+  print_log(fmt::format("limits: context {}, sequences {}, rows of a step {}, cache of {} tokens{}",
+                        limits.context, limits.sequences, limits.rows,
+                        int64_t{limits.pages} * kPageTokens,
+                        arguments.engine.prefix_caching ? "" : ", no prefix cache"));
+  print_log(fmt::format("memory: {} of weights, {} of cache, {} for a step",
+                        format_bytes(memory.weights), format_bytes(memory.cache),
+                        format_bytes(memory.arena)));
+  print_notices(describe_cuts(schedule, config.context, arguments.engine));
+}
+
+// Under vLLM's names, where it has the like.
+std::map<std::string, std::string> describe_cache(const EngineOptions& options,
+                                                  const Limits& limits) {
+  return {
+      {"block_size", std::to_string(kPageTokens)},
+      {"num_gpu_blocks", std::to_string(limits.pages)},
+      {"num_state_slots", std::to_string(limits.slots)},
+      {"cache_dtype", options.kv_dtype == DType::kFP8 ? "fp8" : "auto"},
+      {"enable_prefix_caching", options.prefix_caching ? "True" : "False"},
+      {"gpu_memory_utilization", fmt::to_string(options.gpu_memory_utilization)},
+  };
+}
+
+void serve(ServeArguments arguments, const BackendWrapper& wrap) {
+  print_notices(arguments.notices);
+  arguments.server.log = print_log;
+  server::Server server(arguments.server);  // first, so that a busy port costs no download
+
+  const ModelFiles files = open_model(arguments.model, arguments.engine);
+  const TextModel text(files, arguments.text);
+  print_notices(check_claims(arguments.claims, files, text));
+  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
+  print_plan(arguments, files.config, schedule);
+  print_log("sampling: " + text.describe_defaults());
+
+  const Limits limits = schedule.options.limits;
+  Engine engine(std::move(schedule), files.weights(), arguments.engine, wrap);
+  const std::unique_ptr<FilterFactory> filters =
+      HAS_GRAMMAR ? make_filter_factory(text.tokenizer()) : nullptr;
+  Service service(text, engine, arguments.max_waiting, filters.get());
+  server.serve(
+      {text, service, arguments.names, limits.context, describe_cache(arguments.engine, limits)});
+}
+
+}  // namespace
+
+int serve_main(int argc, char** argv, const BackendWrapper& wrap) {
+  return run_reporting([&] {
+    std::optional<ServeArguments> arguments;
+    try {
+      arguments = read_serve_flags(std::vector<std::string>(argv + 1, argv + argc));
+    } catch (const Error& error) {
+      print_error(fmt::format("{}; see `strait serve --help`", error.what()));
+      return kUsageError;
+    }
+    if (arguments) serve(std::move(*arguments), wrap);
+    return 0;
+  });
+}
+
+}  // namespace strait

@@ -1,0 +1,11 @@
+#include "cli/console.h"
+#include "cli/serve.h"
+
+namespace strait {
+
+int serve_main(int, char**, const BackendWrapper&) {
+  print_error("this build has no server; use ./run serve, or build with -DSTRAIT_SERVER=ON");
+  return 1;
+}
+
+}  // namespace strait

@@ -1,0 +1,86 @@
+#include "server/routing.h"
+
+#include <array>
+#include <charconv>
+
+#include "server/call.h"
+
+namespace strait::server {
+namespace {
+
+Response health(const Site& site) {
+  require_ready(site);
+  return {};
+}
+
+Response version(const Site&) {
+  return {.content_type = "application/json", .body = R"({"version":")" STRAIT_VERSION "\"}"};
+}
+
+Response metrics(const Site& site) {
+  require_ready(site);
+  return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
+          .body = site.loaded->metrics.scrape(site.loaded->service.load())};
+}
+
+struct StatusRoute {
+  std::string_view method;
+  std::string_view path;
+  Response (*answer)(const Site& site);
+};
+constexpr auto kStatusRoutes = std::to_array<StatusRoute>({
+    {"GET", "/health", health},
+    {"GET", "/ping", health},
+    {"POST", "/ping", health},
+    {"GET", "/version", version},
+    {"GET", "/metrics", metrics},
+});
+
+std::string percent_decode(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = 0;
+    const bool escaped =
+        text[i] == '%' && i + 2 < text.size() &&
+        std::from_chars(&text[i + 1], &text[i + 2] + 1, byte, 16).ptr == &text[i + 2] + 1;
+    decoded += escaped ? static_cast<char>(byte) : text[i];
+    if (escaped) i += 2;
+  }
+  return decoded;
+}
+
+}  // namespace
+
+Destination find_destination(std::string_view method, std::string_view path) {
+  if (method == "HEAD") method = "GET";
+  Destination found;
+  const auto offer = [&](std::string_view taken) {
+    found.methods += fmt::format("{}, {}", taken, taken == "GET" ? "HEAD, " : "");
+    return taken == method;
+  };
+  for (const StatusRoute& route : kStatusRoutes) {
+    if (route.path == path && offer(route.method)) found.status = route.answer;
+  }
+  for (const auto routes : {openai_routes(), responses_routes(), anthropic_routes()}) {
+    for (const Route& route : routes) {
+      if (route.path.ends_with('/') ? !path.starts_with(route.path) : path != route.path) continue;
+      found.error_body = route.error_body;
+      if (!offer(route.method)) continue;
+      found.api = &route;
+      found.rest = percent_decode(path.substr(route.path.size()));
+    }
+  }
+  if (!found.methods.empty()) found.methods += "OPTIONS";
+  return found;
+}
+
+void require_ready(const Site& site) {
+  if (site.loaded == nullptr) {
+    throw Refusal(Refusal::Kind::kUnavailable, "the model is still loading; try again shortly");
+  }
+  if (site.loaded->service.fault()) {
+    throw Refusal(Refusal::Kind::kUnavailable, "the engine has failed; see the server's log");
+  }
+}
+
+}  // namespace strait::server
