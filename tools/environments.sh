@@ -1,4 +1,4 @@
-# Creates the conda environments under .env/. Sourced by ./run, which sets $root and defines die.
+# Creates the environments under .env/. Sourced by ./run, which sets $root and defines die.
 
 envs=$root/.env
 
@@ -37,22 +37,46 @@ create_env() {
   ((${#wheels[@]} == 0)) || PIP_ROOT_USER_ACTION=ignore "$2/bin/python" -m pip install --quiet "${wheels[@]}"
 }
 
+# build_xgrammar PREFIX. It needs the build environment on PATH.
+build_xgrammar() {
+  local recipe=$root/tools/xgrammar work=$1/work
+  create_env "$recipe/download.yml" "$work/python" &&
+    "$work/python/bin/python" -m pip download --quiet --no-deps --no-binary xgrammar \
+      --no-build-isolation --requirement "$recipe/requirements.txt" --dest "$work" &&
+    tar --extract --file "$work"/xgrammar-*.tar.gz --one-top-level="$work/source" \
+      --strip-components 1 --no-same-owner &&
+    cmake --log-level=WARNING -S "$recipe" -B "$work/build" -G Ninja -DSOURCE="$work/source" \
+      -DCMAKE_CXX_COMPILER="$envs/build/bin/g++" -DCMAKE_INSTALL_PREFIX="$1" \
+      -DCMAKE_INSTALL_MESSAGE=NEVER &&
+    ninja -C "$work/build" -j"$(nproc)" install &&
+    rm -rf "$work"
+}
+
 has_env() { [[ -f $envs/$1/.stamp ]]; }
 
-# ensure_env NAME FILE: makes .env/NAME match FILE.
-ensure_env() {
-  local prefix=$envs/$1 file=$root/$2 stamp
+# ensure NAME WHAT RECIPE COMMAND...: unless .env/NAME was made from the text RECIPE, makes it anew
+# with `COMMAND... PREFIX`.
+ensure() {
+  local prefix=$envs/$1 stamp
   # The stamp is written last, so an interrupted set-up starts again. It holds the path because
   # an environment stops working when it is moved.
-  stamp=$prefix$'\n'$(<"$file")
+  stamp=$prefix$'\n'$3
   if has_env "$1"; then
     [[ $(<"$prefix/.stamp") == "$stamp" ]] && return
     # Packages keep their files' old dates, so ninja would not see that a header has changed.
     [[ $1 == test ]] || rm -rf "$root/build"
   fi
-  echo "Installing the packages of $2 into .env/$1"
+  echo "Installing $2 into .env/$1"
   rm -rf "$prefix"
-  create_env "$file" "$prefix" ||
-    die "could not install the packages of $2; check the network and the free disk space, and retry"
+  "${@:4}" "$prefix" ||
+    die "could not install $2; check the network and the free disk space, and retry"
   echo "$stamp" >"$prefix/.stamp"
+}
+
+# ensure_env NAME FILE: makes .env/NAME match FILE.
+ensure_env() { ensure "$1" "the packages of $2" "$(<"$root/$2")" create_env "$root/$2"; }
+
+ensure_xgrammar() {
+  ensure xgrammar xgrammar "$(cat "$root"/tools/xgrammar/{requirements.txt,CMakeLists.txt})" \
+    build_xgrammar
 }

@@ -15,3 +15,7 @@ add_library(strait_text STATIC ${hot_sources} ${cold_sources})
 target_link_libraries(strait_text
   PUBLIC strait_base nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::unicode)
+
+if(STRAIT_SERVER)
+  add_subdirectory(grammar)
+endif()
