@@ -66,6 +66,7 @@ int64_t peak_resident_bytes() {
 }  // namespace
 
 int run_bench(BenchArguments arguments) {
+  arguments.engine.prefix_caching = false;  // every prompt is computed in full
   // The cases' sizes are checked against the config, so until that is read one sequence must fit.
   EngineOptions least = arguments.engine;
   least.max_num_seqs = 1;
@@ -77,7 +78,7 @@ int run_bench(BenchArguments arguments) {
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   const Device device = schedule.options.device;
   const DeviceInfo before = *probe_device(device);
-  Engine engine(std::move(schedule), files.weights());
+  Engine engine(std::move(schedule), files.weights(), arguments.engine);
   Findings findings{
       before.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
   findings.load_peak_host_bytes = peak_resident_bytes();

@@ -96,14 +96,14 @@ class Chat {
 }  // namespace
 
 int run_chat(ChatArguments arguments) {
-  arguments.engine.conversations = true;
+  arguments.engine.prefix_caching = true;
   const ModelFiles files = open_model(arguments.model, arguments.engine);
   TextModel model(files);
   // A trial turn, so that a bad option or template shows before the weights load.
   const ChatMessage trial{"user", arguments.system.value_or("")};
   model.answer({&trial, 1}, arguments.reply);
   Engine engine(prepare_schedule(files.config, files.tensors.get(), arguments.engine),
-                files.weights());
+                files.weights(), arguments.engine);
 
   LineReader reader;
   if (reader.interactive()) {

@@ -211,7 +211,7 @@ Rates measure_rates(Engine& engine, const Workload& workload, int repeats) {
 Probes probe_steps(Engine& engine, const Workload& workload, bool profile) {
   const Schedule& schedule = engine.schedule();
   Scheduler scheduler(schedule.options.limits, schedule.plan.vocabulary,
-                      is_recurrent(schedule.plan));
+                      engine.scheduler().policy());
   for (Request& request : make_requests(workload, schedule.plan.vocabulary, 0)) {
     scheduler.add(std::move(request));
   }

@@ -23,7 +23,7 @@ std::vector<float> score_in_windows(Engine& engine, std::span<const int32_t> tok
   while (logprobs.size() + 1 < tokens.size()) {
     const auto rest = tokens.subspan(logprobs.size());
     const auto window = rest.first(std::min(context, rest.size()));
-    engine.add({.prompt = {window.begin(), window.end()}, .score = true});
+    engine.add({.prompt = {window.begin(), window.end()}, .max_tokens = 0, .score = true});
     while (!engine.idle()) {
       for (const TokenEvent& event : engine.step()) logprobs.push_back(event.logprob);
       if (show_progress) {
@@ -50,6 +50,7 @@ int run_score(ScoreArguments arguments) {
   // Token ids are one sequence, which has to fit; a text is cut into windows.
   const Request whole{
       .prompt = arguments.file ? load_tokenizer(files).encode(text) : arguments.token_ids,
+      .max_tokens = 0,
       .score = true};
   check_request(whole, arguments.file && context > 1 ? INT32_MAX : context,
                 files.config.vocabulary);

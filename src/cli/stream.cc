@@ -64,7 +64,7 @@ StreamedReply stream_reply(Engine& engine, TextRequest request, const StreamOpti
   printer.print(reply.finish());
   streamed.text = std::move(printer).finish();
   streamed.prefill_rows = engine.scheduler().counts().prefill_rows - before.prefill_rows;
-  streamed.reused_tokens = engine.scheduler().counts().reused_tokens - before.reused_tokens;
+  streamed.reused_tokens = engine.scheduler().counts().cached_tokens - before.cached_tokens;
   return streamed;
 }
 

@@ -1,6 +1,7 @@
 add_library(strait_engine STATIC
-  cache_accounts.cc engine.cc model_files.cc reply.cc request.cc sampling_choice.cc scheduler.cc
-  sizing.cc text_model.cc)
+  admission.cc cache_accounts.cc engine.cc job.cc model_files.cc prefix_tree.cc reply.cc request.cc sampling_choice.cc
+  save_points.cc saved_states.cc scheduler.cc
+  sizing.cc steering.cc text_model.cc)
 target_link_libraries(strait_engine
   PUBLIC strait_backend strait_checkpoint strait_text PRIVATE strait_gguf strait_hub strait_model)
 

@@ -2,23 +2,26 @@
 
 #include <utility>
 
-#include "engine/sizing.h"
-
 namespace strait {
 
 static_assert(Scheduler::kMaxStepsInFlight <= Backend::kMaxStepsInFlight);
 
-Engine::Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& /*options*/,
+Engine::Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options,
                const BackendWrapper& wrap)
-    : Engine(std::move(schedule), tensors, 1) {
-  if (wrap) backend_ = wrap(std::move(backend_));
-  if (schedule_.options.device != Device::kCpu) steps_in_flight_ = Scheduler::kMaxStepsInFlight;
-}
-
-Engine::Engine(Schedule schedule, const TensorSource* tensors, int steps_in_flight)
     : schedule_(std::move(schedule)),
       backend_(make_backend(schedule_, tensors)),
-      scheduler_(schedule_.options.limits, schedule_.plan.vocabulary, is_recurrent(schedule_.plan)),
+      scheduler_(schedule_.options.limits, schedule_.plan.vocabulary,
+                 choose_policy(schedule_, options)),
+      steps_in_flight_(schedule_.options.device == Device::kCpu ? 1
+                                                                : Scheduler::kMaxStepsInFlight) {
+  if (wrap) backend_ = wrap(std::move(backend_));
+}
+
+Engine::Engine(Schedule schedule, const TensorSource* tensors, const Policy& policy,
+               int steps_in_flight)
+    : schedule_(std::move(schedule)),
+      backend_(make_backend(schedule_, tensors)),
+      scheduler_(schedule_.options.limits, schedule_.plan.vocabulary, policy),
       steps_in_flight_(steps_in_flight) {}
 
 std::span<const TokenEvent> Engine::step() {

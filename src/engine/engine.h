@@ -21,12 +21,13 @@ class Engine {
   // would hide nothing, hold a token back and run one step past the end of each reply.
   Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options = {},
          const BackendWrapper& wrap = {});
-  Engine(Schedule schedule, const TensorSource* tensors, int steps_in_flight);
+  Engine(Schedule schedule, const TensorSource* tensors, const Policy& policy, int steps_in_flight);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   RequestId add(Request request) { return scheduler_.add(std::move(request)); }
   void cancel(RequestId id) { scheduler_.cancel(id); }
+  void clear_prefix_cache() { scheduler_.clear_prefix_cache(); }
   bool idle() const { return scheduler_.idle(); }
 
   // Finishes one step. Its events, of which there may be none, are valid until the next call.
@@ -36,7 +37,7 @@ class Engine {
 
   const Schedule& schedule() const { return schedule_; }
   const Scheduler& scheduler() const { return scheduler_; }
-  // For benchmarks, while the engine is idle and holds no conversation.
+  // For benchmarks, while the engine is idle and caches no prefixes.
   Backend& backend() { return *backend_; }
 
  private:

@@ -39,17 +39,13 @@ struct Request {
 
   int priority = 0;        // lower starts sooner and is preempted later
   std::string cache_salt;  // requests share cached tokens only if theirs are equal
-  // Prompt lengths, rising, at which later requests are likely to part from this one. A recurrent
+  // Prompt lengths at which later requests are likely to part from this one. A recurrent
   // state is saved there, room permitting.
   std::vector<int> fork_points;
-
-  // A turn of a conversation takes over the cache of the turn before and leaves its own behind.
-  bool conversation = false;
-  // How much of the prompt the next turn is sure to repeat. A recurrent state is saved there.
-  int shared_prefix = 0;
 };
 
-// Fails if the prompt is empty, too long or not of this vocabulary.
+// Throws a Refusal if the prompt is empty, too long or not of this vocabulary, or if a field is out
+// of range. Fork points are only hints, so those out of range are ignored.
 void check_request(const Request& request, int context, int vocabulary);
 
 // kFilterFailed comes with no token.

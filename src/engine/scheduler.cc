@@ -1,138 +1,104 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <utility>
+#include <functional>
 
 namespace strait {
 
-// Whether all that is left to run is the token sampled last.
-bool Scheduler::Job::replying() const {
-  const int length = known_tokens() + unseen_tokens;
-  return length > request.sampling.prompt_length && holding.length == length - 1;
-}
-
-int Scheduler::Job::rows_ready() const {
-  if (finished) return 0;
-  if (request.score) return known_tokens() - 1 - holding.length;
-  // A draft source has to see the token that it goes on from.
-  if (request.drafts && unseen_tokens > 0) return 0;
-  const int length = known_tokens() + unseen_tokens;
-  return length < token_limit ? length - holding.length : 0;
-}
-
-Scheduler::Scheduler(const Limits& limits, int vocabulary, bool recurrent)
-    : limits_(limits), vocabulary_(vocabulary), cache_(limits, recurrent) {
-  running_.reserve(limits.sequences);
-  for (Batch& batch : batches_) batch.shares.reserve(limits.sequences);
-  step_.sequences.reserve(limits.sequences);
+Scheduler::Scheduler(const Limits& limits, int vocabulary, const Policy& policy)
+    : limits_(limits), vocabulary_(vocabulary), policy_(policy), cache_(limits, policy) {
+  const size_t sequences = limits.sequences;
+  running_.reserve(sequences);
+  free_seats_.reserve(sequences);
+  prompts_.reserve(sequences);
+  for (Batch& batch : batches_) batch.shares.reserve(sequences);
+  step_.sequences.reserve(sequences);
   step_.tokens.reserve(limits.rows);
   step_.pages.reserve(limits.pages);
   step_.targets.reserve(limits.outputs);
-  step_.saves.reserve(limits.sequences);
-  started_.reserve(2 * limits.sequences);
+  step_.saves.reserve(sequences * kMaxSaves);
+  step_.page_copies.reserve(sequences);
+  step_.slot_copies.reserve(sequences);
+  started_.reserve(sequences * kMaxStepsInFlight);
   events_.reserve(limits.outputs);
 }
 
-RequestId Scheduler::add(Request request) {
-  check_request(request, limits_.context, vocabulary_);
-  auto job = std::make_unique<Job>();
-  job->id = next_id_++;
-  job->tokens = std::move(request.prompt);
-  const int length = job->known_tokens();
-  job->token_limit =
-      length + (request.score ? 0 : std::min(request.max_tokens, limits_.context - length));
-  job->tokens.reserve(job->token_limit);
-  job->holding.pages.reserve(pages_for(job->token_limit));
-  request.sampling.prompt_length = length;
-  request.conversation = request.conversation && !request.score;
-  job->request = std::move(request);
-  waiting_.push_back(std::move(job));
-  return waiting_.back()->id;
-}
-
-void Scheduler::cancel(RequestId id) {
-  std::erase_if(waiting_, [id](const auto& job) { return job->id == id; });
-  for (const auto& job : running_) {
-    if (job->id == id) job->finished = true;
-  }
-  retire_finished();
-}
-
 const Step* Scheduler::plan() {
-  if (steps_in_flight() == kMaxStepsInFlight || !make_room_for_replies()) return nullptr;
+  // A job that sat out each step planned ahead would run at half the rate, so all wait with it.
+  if (steps_in_flight() == kMaxStepsInFlight || std::ranges::any_of(running_, &Job::awaits_token) ||
+      !make_room_for_replies()) {
+    return nullptr;
+  }
+  step_.page_copies.clear();
+  step_.slot_copies.clear();
+  if (!admit()) return nullptr;
+
   Batch& batch = batches_[planned_ % kMaxStepsInFlight];
   batch.shares.clear();
   batch.rows_left = limits_.rows;
   batch.outputs_left = limits_.outputs;
-
-  for (const auto& job : running_) {
+  for (Job* job : running_) {
     if (job->replying()) add_share(batch, *job);
   }
   for (Share& share : batch.shares) add_drafts(batch, share);
-  for (const auto& job : running_) {
-    if (!job->replying()) add_share(batch, *job);
+  if (!batch.shares.empty()) {
+    batch.rows_left = std::min(batch.rows_left, policy_.rows_beside_replies);
   }
-  while (batch.rows_left > 0 && batch.outputs_left > 0 && start_next()) {
-    add_share(batch, *running_.back());
-  }
+  add_prompts(batch);
   if (batch.shares.empty()) return nullptr;
 
   write_step(batch);
+  cache_.end_step();
   ++planned_;
   return &step_;
 }
 
-// False if it has to wait for the step in flight, which may still free pages.
-bool Scheduler::make_room_for_replies() {
-  size_t index = 0;
-  while (index < running_.size()) {
-    Job& job = *running_[index];
-    if (job.rows_ready() == 0 || cache_.grow(job.holding, job.holding.length + 1)) {
-      ++index;
-    } else if (steps_in_flight() > 0) {
-      return false;
-    } else {
-      preempt_youngest();
-    }
+// Prompts go by urgency. But if the first needs more than this step, those of its priority that
+// need far less may take half of the step, shortest first.
+void Scheduler::add_prompts(Batch& batch) {
+  prompts_.clear();
+  for (Job* job : running_) {
+    if (job->replying() || job->rows_ready() == 0) continue;
+    const std::optional<int> awaited = waiting_.first_awaited(*job);
+    prompts_.emplace_back(awaited ? *awaited - job->holding.length : job->rows_ready(), job);
   }
-  return true;
-}
+  if (prompts_.empty()) return;
 
-void Scheduler::preempt_youngest() {
-  cache_.release(running_.back()->holding);
-  waiting_.push_front(std::move(running_.back()));
-  running_.pop_back();
-  ++counts_.preemptions;
-}
-
-bool Scheduler::start_next() {
-  if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
-  Job& job = *waiting_.front();
-  const bool conversation = job.request.conversation;
-  const auto is_ending_turn = [](const auto& other) {
-    return other->finished && other->request.conversation;
+  const auto [first_need, first] = prompts_.front();
+  const auto is_short = [&](const std::pair<int, Job*>& prompt) {
+    return first_need > batch.rows_left && prompt.first <= first_need / 2 &&
+           prompt.second->request.priority == first->request.priority;
   };
-  if (conversation && std::ranges::any_of(running_, is_ending_turn)) return false;
-  if (!cache_.open(job.holding, job.tokens, conversation)) return false;
-  if (conversation && job.request.shared_prefix > job.holding.length) {
-    cache_.add_snapshot_slot(job.holding);
+  std::ranges::sort(prompts_, {}, [&](const std::pair<int, Job*>& prompt) {
+    return std::pair(is_short(prompt) ? prompt.first : INT32_MAX, prompt.second->urgency());
+  });
+
+  const int kept_rows = batch.rows_left - batch.rows_left / 2;
+  const int kept_outputs = batch.outputs_left / 2;
+  batch.rows_left -= kept_rows;
+  batch.outputs_left -= kept_outputs;
+  for (const auto& [need, job] : prompts_) {
+    if (job == first) {
+      batch.rows_left += kept_rows;
+      batch.outputs_left += kept_outputs;
+    }
+    add_share(batch, *job);
   }
-  if (!std::exchange(job.started, true)) started_.push_back({job.id, job.holding.length});
-  counts_.reused_tokens += job.holding.length;
-  running_.push_back(std::move(waiting_.front()));
-  waiting_.pop_front();
-  return true;
 }
 
 void Scheduler::add_share(Batch& batch, Job& job) {
-  const int ready = job.rows_ready();
-  int rows = std::min(ready, batch.rows_left);
+  const int position = job.holding.length;
+  // Each row from this one on is an output.
+  const int first_output =
+      std::max(position, job.scoring() ? job.scored_rows : job.known_tokens() - 1);
+  int rows =
+      std::min({job.rows_ready(), batch.rows_left, first_output - position + batch.outputs_left});
   if (job.holding.after_drafts) rows = std::min(rows, kMaxShortRows);
-  if (job.request.score) rows = std::min(rows, batch.outputs_left);
-  if (rows == 0 || batch.outputs_left == 0) return;
+  if (rows == 0) return;
 
-  const int outputs = job.request.score ? rows : static_cast<int>(rows == ready);
-  batch.shares.push_back({&job, job.holding.length, rows, outputs});
+  const int outputs = std::max(position + rows - first_output, 0);
+  const int scores = std::clamp(job.prompt_length() - 1 - first_output, 0, outputs);
+  batch.shares.push_back({&job, position, rows, outputs, scores});
   batch.rows_left -= rows;
   batch.outputs_left -= outputs;
 }
@@ -140,9 +106,11 @@ void Scheduler::add_share(Batch& batch, Job& job) {
 // Drafts take only what is spare: they preempt nobody.
 void Scheduler::add_drafts(Batch& batch, Share& share) {
   Job& job = *share.job;
+  if (!job.request.drafts) return;
   const int room = std::min({limits_.drafts, batch.rows_left, batch.outputs_left,
-                             job.token_limit - job.known_tokens() - 1});
-  if (!job.request.drafts || room <= 0) return;
+                             job.token_limit - job.known_tokens() - 1,
+                             job.steering.room_for_drafts(job.replied())});
+  if (room <= 0) return;
   const int count =
       job.request.drafts->propose(job.tokens, std::span(share.draft_tokens).first(room));
   if (!cache_.grow(job.holding, job.known_tokens() + count)) return;
@@ -159,6 +127,8 @@ void Scheduler::write_step(Batch& batch) {
   step_.pages.clear();
   step_.targets.clear();
   step_.saves.clear();
+  step_.biases.clear();
+  step_.masks.clear();
   std::ranges::partition(batch.shares,
                          [](const Share& share) { return share.rows <= kMaxShortRows; });
 
@@ -177,6 +147,7 @@ void Scheduler::write_step(Batch& batch) {
 void Scheduler::write_sequence(const Share& share) {
   Job& job = *share.job;
   Holding& holding = job.holding;
+  const bool prefill = !job.replying();
   const int position = share.position;
   const int sure_rows = share.rows - share.drafts;
   Sequence sequence{.slot = holding.slot,
@@ -187,6 +158,8 @@ void Scheduler::write_sequence(const Share& share) {
                     .first_page = static_cast<int32_t>(step_.pages.size()),
                     .first_output = static_cast<int32_t>(step_.targets.size()),
                     .outputs = share.outputs,
+                    .first_save = static_cast<int32_t>(step_.saves.size()),
+                    .top_logprobs = share.outputs > 0 ? job.request.top_logprobs : 0,
                     .sampling = job.request.sampling};
 
   if (job.unseen_tokens > 0) {
@@ -196,25 +169,23 @@ void Scheduler::write_sequence(const Share& share) {
     std::copy_n(job.tokens.begin() + position, sure_rows, std::back_inserter(step_.tokens));
   }
   std::copy_n(share.draft_tokens.begin(), share.drafts, std::back_inserter(step_.tokens));
-  std::copy_n(holding.pages.begin(), pages_for(position + share.rows),
-              std::back_inserter(step_.pages));
+  step_.pages.insert(step_.pages.end(), holding.pages.begin(),
+                     holding.pages.begin() + pages_for(position + share.rows));
+  const int first_scored = position + share.rows - share.outputs + 1;
   for (int i = 0; i < share.outputs; ++i) {
-    step_.targets.push_back(job.request.score ? job.tokens[position + i + 1] : kNoTarget);
+    step_.targets.push_back(i < share.scores ? job.tokens[first_scored + i] : kNoTarget);
+  }
+  if (share.outputs > share.scores) {
+    job.steering.write(job.replied(), job.unseen_tokens, sequence, step_);
+    ++job.unseen_tokens;
   }
 
-  const int save_at = std::min(job.request.shared_prefix, job.request.sampling.prompt_length);
-  if (holding.snapshot_slot != kNoSlot && save_at > position && save_at <= position + sure_rows) {
-    sequence.first_save = static_cast<int32_t>(step_.saves.size());
-    sequence.saves = 1;
-    step_.saves.push_back({save_at - position, holding.snapshot_slot});
-    holding.snapshot_length = save_at;
-  }
-  step_.sequences.push_back(sequence);
-
-  holding.length += sure_rows;
+  holding.length = holding.folded = position + sure_rows;
   holding.after_drafts = share.drafts > 0;
-  ++job.steps_in_flight;
-  if (!job.request.score && share.outputs > 0) ++job.unseen_tokens;
+  if (prefill) cache_.offer(holding, job.key(), position, step_);
+  waiting_.wake_followers(job, holding.length);
+  sequence.saves = static_cast<int32_t>(step_.saves.size()) - sequence.first_save;
+  step_.sequences.push_back(sequence);
 }
 
 std::span<const TokenEvent> Scheduler::complete(const StepResult& result) {
@@ -224,64 +195,54 @@ std::span<const TokenEvent> Scheduler::complete(const StepResult& result) {
   int output = 0;
   for (size_t index = 0; index < batch.shares.size(); ++index) {
     const Share& share = batch.shares[index];
-    Job& job = *share.job;
-    --job.steps_in_flight;
-    if (job.request.score) {
-      for (int i = 0; i < share.outputs; ++i) {
-        take_score(job, share.position + i + 1, result.logprobs[output + i]);
-      }
-    } else if (share.outputs > 0) {
-      const int accepted = share.drafts > 0 ? result.accepted[index] : 0;
-      --job.unseen_tokens;
-      job.holding.length += accepted;
-      counts_.drafts += share.drafts;
-      counts_.accepted_drafts += accepted;
-      for (int i = output; i <= output + accepted; ++i) {
-        take_token(job, result.tokens[i], result.logprobs[i]);
-      }
+    if (share.job != nullptr) {
+      take_outputs(share, result, output, share.drafts > 0 ? result.accepted[index] : 0);
     }
     output += share.outputs;
   }
-  retire_finished();
   return events_;
 }
 
-void Scheduler::take_score(Job& job, int position, float logprob) {
-  // After a preemption the prompt starts over, and what was reported is not reported again.
-  if (job.finished || position <= job.last_scored) return;
-  job.last_scored = position;
-  job.finished = position == job.known_tokens() - 1;
-  events_.push_back(
-      {job.id, job.tokens[position], logprob, job.finished ? Finish::kMaxTokens : Finish::kNotYet});
-}
+void Scheduler::take_outputs(const Share& share, const StepResult& result, int first_output,
+                             int accepted) {
+  Job& job = *share.job;
+  if (share.outputs > share.scores) --job.unseen_tokens;
+  job.holding.length += accepted;
+  counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
+  counts_.drafts += share.drafts;
+  counts_.accepted_drafts += accepted;
 
-void Scheduler::take_token(Job& job, int32_t token, float logprob) {
-  // Tokens past the end are noted too: the cache holds them, and the next turn must know.
-  job.tokens.push_back(token);
-  if (job.finished) return;
-  Finish finish = Finish::kNotYet;
-  if (std::ranges::count(job.request.end_tokens, token) > 0) {
-    finish = Finish::kEndToken;
-  } else if (job.known_tokens() - job.request.sampling.prompt_length == job.request.max_tokens) {
-    finish = Finish::kMaxTokens;
-  } else if (job.known_tokens() == limits_.context) {
-    finish = Finish::kContextFull;
-  }
-  job.finished = finish != Finish::kNotYet;
-  events_.push_back({job.id, token, logprob, finish});
-}
-
-void Scheduler::retire_finished() {
-  for (auto& job : running_) {
-    if (!job->finished || job->steps_in_flight > 0) continue;
-    if (job->request.conversation) {
-      cache_.keep(std::move(job->holding), std::move(job->tokens));
-    } else {
-      cache_.release(job->holding);
+  for (int i = 0; i < share.outputs - share.drafts + accepted; ++i) {
+    const int output = first_output + i;
+    TokenEvent& event =
+        events_.emplace_back(TokenEvent{job.id, result.tokens[output], result.logprobs[output]});
+    if (job.request.top_logprobs > 0) {
+      event.rank = result.ranks[output];
+      event.top = result.top_of(output, job.request.top_logprobs);
     }
-    job.reset();
+    if (i < share.scores) {
+      event.of_prompt = true;
+      event.token = job.tokens[++job.scored_rows];
+      if (job.request.max_tokens == 0 && !job.scoring()) event.finish = Finish::kMaxTokens;
+    } else {
+      event.finish = take_token(job, event.token);
+    }
+    if (event.finish == Finish::kFilterFailed) event = {.request = job.id, .finish = event.finish};
+    if (event.finish != Finish::kNotYet) {
+      end(job);
+      return;
+    }
   }
-  std::erase(running_, nullptr);
+}
+
+Finish Scheduler::take_token(Job& job, int32_t token) {
+  job.steering.accept(token);
+  if (job.steering.failed()) return Finish::kFilterFailed;
+  job.tokens.push_back(token);
+  ++counts_.reply_tokens;
+  if (std::ranges::count(job.request.end_tokens, token) > 0) return Finish::kEndToken;
+  if (job.known_tokens() - job.prompt_length() == job.request.max_tokens) return Finish::kMaxTokens;
+  return job.known_tokens() == limits_.context ? Finish::kContextFull : Finish::kNotYet;
 }
 
 }  // namespace strait

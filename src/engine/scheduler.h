@@ -2,12 +2,15 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
-#include <memory>
 #include <span>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/cache_accounts.h"
+#include "engine/job.h"
+#include "engine/job_queue.h"
+#include "engine/policy.h"
 #include "engine/request.h"
 #include "plan/step.h"
 
@@ -20,7 +23,6 @@ struct StepSummary {
 
 struct SchedulerCounts {
   int64_t prefill_rows = 0;
-  int64_t reused_tokens = 0;
   int64_t prompt_tokens = 0;  // of the requests that have started
   int64_t cached_tokens = 0;  // among them
   int64_t reply_tokens = 0;
@@ -30,18 +32,14 @@ struct SchedulerCounts {
   int64_t accepted_drafts = 0;
 };
 
-// Turns requests into steps, and the steps' results into tokens. It holds no tensors, and between
-// a request's arrival and its end it allocates nothing.
-//
-// Requests start in the order of arrival, with the pages for their whole prompt. A step has a row
-// for each sequence that decodes, and prompts fill the rest of it. When a reply needs a page and
-// none is left, the youngest sequence gives up its own and is computed again later.
+// Turns requests into steps, and the steps' results into tokens; docs/scheduling.md has the rules.
+// It holds no tensors. A step allocates only to preempt, or to pass the largest load so far.
 class Scheduler {
  public:
   // The next step may be planned before the result of this one is in, but not the one after.
   static constexpr int kMaxStepsInFlight = 2;
 
-  Scheduler(const Limits& limits, int vocabulary, bool recurrent);
+  Scheduler(const Limits& limits, int vocabulary, const Policy& policy);
 
   // Fails as check_request() does.
   RequestId add(Request request);
@@ -50,47 +48,41 @@ class Scheduler {
 
   // The next step, valid until the next call. Null if there is no work, or none before a result.
   const Step* plan();
-  // Takes the result of the oldest planned step. The events are valid until the next call.
+  // Takes the result of the oldest planned step. The events are valid until the next call, and
+  // their `top` as long as the result.
   std::span<const TokenEvent> complete(const StepResult& result);
 
   // The requests that plan() has started for the first time since forget_started().
   std::span<const StartEvent> started() const { return started_; }
   void forget_started() { started_.clear(); }
 
+  void clear_prefix_cache() { cache_.clear(); }
+
   int running() const { return static_cast<int>(running_.size()); }
-  int waiting() const { return static_cast<int>(waiting_.size()); }
+  int waiting() const { return waiting_.size(); }
   // The share of the pages that running requests hold.
   double cache_usage() const { return 1 - 1.0 * cache_.available_pages() / limits_.pages; }
-  bool idle() const { return running_.empty() && waiting_.empty(); }
+  bool idle() const { return jobs_.empty() && steps_in_flight() == 0; }
   int steps_in_flight() const { return static_cast<int>(planned_ - completed_); }
   const StepSummary& last_completed() const { return last_completed_; }
   const SchedulerCounts& counts() const { return counts_; }
   const CacheAccounts& cache() const { return cache_; }
+  const Policy& policy() const { return policy_; }
 
  private:
-  struct Job {
-    RequestId id = 0;
-    Request request;
-    std::vector<int32_t> tokens;  // the prompt, moved here, then the reply
-    int token_limit = 0;
+  // Buffers with room for a whole context, which a job has only while it runs.
+  struct Seat {
+    std::vector<int32_t> tokens;
     Holding holding;
-    int steps_in_flight = 0;
-    int unseen_tokens = 0;  // that those steps sample, drafts aside
-    int last_scored = 0;    // position
-    bool started = false;
-    bool finished = false;
-
-    int known_tokens() const { return static_cast<int>(tokens.size()); }
-    bool replying() const;
-    int rows_ready() const;
   };
 
   // A job's rows in one step.
   struct Share {
-    Job* job = nullptr;
+    Job* job = nullptr;  // null once it has ended
     int position = 0;
     int rows = 0;
     int outputs = 0;
+    int scores = 0;  // the first of the outputs
     int drafts = 0;
     std::array<int32_t, kMaxShortRows> draft_tokens{};
   };
@@ -102,25 +94,39 @@ class Scheduler {
     int outputs_left = 0;
   };
 
+  // Who runs, in admission.cc.
   bool make_room_for_replies();
-  void preempt_youngest();
-  bool start_next();
-  void add_share(Batch& batch, Job& job);
+  bool admit();
+  bool follow_a_leader(Job& job, int cached);
+  bool try_start(Job& job, CacheAccounts::Hit hit);
+  void stop(Job& job, bool will_return);
+  void preempt_least_urgent();
+  void end(Job& job);
+
+  // What a step holds.
+  void add_prompts(Batch& batch);
+  static void add_share(Batch& batch, Job& job);
   void add_drafts(Batch& batch, Share& share);
   void write_step(Batch& batch);
   void write_sequence(const Share& share);
-  void take_score(Job& job, int position, float logprob);
-  void take_token(Job& job, int32_t token, float logprob);
-  void retire_finished();
+
+  // What comes of it.
+  void take_outputs(const Share& share, const StepResult& result, int first_output, int accepted);
+  Finish take_token(Job& job, int32_t token);
 
   Limits limits_;
   int vocabulary_;
+  Policy policy_;
   CacheAccounts cache_;
-  std::deque<std::unique_ptr<Job>> waiting_;
-  std::vector<std::unique_ptr<Job>> running_;  // oldest first
+  std::unordered_map<RequestId, Job> jobs_;
+  JobQueue waiting_;
+  std::vector<Job*> running_;  // most urgent first
+  std::vector<Seat> free_seats_;
+  SharedTokens::weak_type last_prompt_;
   RequestId next_id_ = 0;
 
   std::array<Batch, kMaxStepsInFlight> batches_;  // a ring
+  std::vector<std::pair<int, Job*>> prompts_;     // the rows that each needs soon
   int64_t planned_ = 0;
   int64_t completed_ = 0;
   Step step_;

@@ -7,6 +7,7 @@
 
 #include "base/tensor_source.h"
 #include "checkpoint/config.h"
+#include "engine/policy.h"
 #include "plan/schedule.h"
 
 namespace strait {
@@ -24,11 +25,10 @@ struct EngineOptions {
 
   bool prefix_caching = false;
   int max_saved_states = 0;     // recurrent states that the prefix cache keeps
-  double prefix_cache_gib = 0;  // of pages that only the prefix cache holds
+  double prefix_cache_gib = 0;  // of pages, beyond the most that running requests have held
 
   int max_drafts = 0;
-  bool scores = false;         // requests will score their prompts, so every row has logits
-  bool conversations = false;  // one more slot, for a snapshot
+  bool scores = false;  // requests may score their prompts, so many rows have logits
   Keep keep = Keep::kNothing;
 };
 
@@ -41,8 +41,9 @@ Device choose_device(const EngineOptions& options);
 // How much of a device's free memory a schedule may take.
 int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& options);
 
-// The largest schedule within `budget` bytes. Pages shrink first, then what the options leave open:
-// the context, and the rows of a step. Fails, with the numbers, if that is not enough.
+// The largest schedule within `budget` bytes. What the options leave open shrinks to fit: the
+// rows of a step, sequences, saved states and the context. Fails, with the numbers and the values
+// that would fit, if that is not enough.
 Schedule fit_schedule(const Plan& plan, int model_context, Device device,
                       const EngineOptions& options, int64_t budget = INT64_MAX,
                       bool fp8_products = true);
@@ -50,6 +51,9 @@ Schedule fit_schedule(const Plan& plan, int model_context, Device device,
 // Chooses the device and fits the model into its free memory, loading nothing.
 Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,
                           const EngineOptions& options);
+
+// For a schedule that was fitted with these options.
+Policy choose_policy(const Schedule& schedule, const EngineOptions& options);
 
 // A plain sentence for each default that had to shrink for this schedule to fit.
 std::vector<std::string> describe_cuts(const Schedule& schedule, int model_context,

@@ -90,9 +90,8 @@ TextRequest TextModel::take_turn(std::span<const ChatMessage> messages,
   later.push_back({"user", "b"});
   const std::vector<int32_t> next = chat_template().encode(tokenizer_, later, options.thinking).ids;
   const std::vector<int32_t>& prompt = turn.request.prompt;
-  turn.request.shared_prefix =
-      static_cast<int>(std::ranges::mismatch(prompt, next).in1 - prompt.begin());
-  turn.request.conversation = true;
+  turn.request.fork_points = {
+      static_cast<int>(std::ranges::mismatch(prompt, next).in1 - prompt.begin())};
   return turn;
 }
 

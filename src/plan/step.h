@@ -55,7 +55,7 @@ struct Sequence {
   int32_t slot = 0;
 
   // Of the first row. Position 0 starts afresh, whatever the slot holds. Any other lies between
-  // the slot's `folded` and `length`, or anywhere up to `length` in a model without a GDN.
+  // the slot's `folded` and `length`, or anywhere, given the pages, in a model without a GDN.
   int32_t position = 0;
 
   int32_t first_row = 0;

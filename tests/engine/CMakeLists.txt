@@ -1,7 +1,8 @@
 strait_test(engine_test
-  SOURCES allocation_test.cc engine_test.cc scheduler_test.cc simulated_engine.cc sizing_test.cc
+  SOURCES allocation_test.cc engine_test.cc prefix_cache_test.cc scheduler_test.cc
+    steering_test.cc simulated_engine.cc sizing_test.cc
     text_layer_test.cc traffic.cc
-  LIBRARIES strait_engine strait_model strait_test_support)
+  LIBRARIES strait_engine strait_model strait_reference strait_test_support)
 
 # Only the simulated device does work that is worth optimising.
 target_compile_options(engine_test PRIVATE -O0)

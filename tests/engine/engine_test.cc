@@ -34,6 +34,7 @@ TEST_P(EngineTraffic, GivesTheTokensOfLoneRunsInF32) {
   for (uint32_t seed = 0; seed < 14 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Engine engine(schedule_for(config, DType::kF32, Device::kCpu, tight_limits(seed)), nullptr,
+                  tight_policy(seed, is_recurrent(lone.schedule().plan)),
                   1 + static_cast<int>(seed % 2));
     engine.backend().poison(true);
     expect_tokens_of_lone_runs(
@@ -45,7 +46,7 @@ TEST_P(EngineTraffic, GivesTheTokensOfLoneRunsInF32) {
 
 // The log-probabilities of the tokens that the request gave, by scoring them in one step.
 std::vector<float> rescore(Engine& engine, const Played& played) {
-  Request request{.prompt = played.request.prompt, .score = true};
+  Request request{.prompt = played.request.prompt, .max_tokens = 0, .score = true};
   const std::vector<int32_t>& tokens = played.outcome.tokens;
   if (played.request.score) request.prompt.resize(1);
   request.prompt.insert(request.prompt.end(), tokens.begin(), tokens.end());
@@ -76,7 +77,8 @@ void EngineTraffic::expect_logprobs_within_bf16_bound(Device device) {
   Errors in_traffic;
   Errors alone;
   for (uint32_t seed = 0; seed < 6; ++seed) {
-    Engine engine(schedule_for(config, DType::kBF16, device, tight_limits(seed)), nullptr, 2);
+    Engine engine(schedule_for(config, DType::kBF16, device, tight_limits(seed)), nullptr,
+                  tight_policy(seed, is_recurrent(lone.schedule().plan)), 2);
     engine.backend().poison(true);
     for (const Played& played :
          play_traffic(seed, config.vocabulary, EngineView(engine), EngineView(lone))) {

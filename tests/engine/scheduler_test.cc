@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <numeric>
+#include <cmath>
 
-#include "base/error.h"
+#include "base/refusal.h"
 #include "engine/simulated_engine.h"
 #include "engine/traffic.h"
 
@@ -17,11 +17,16 @@ using testing::ThrowsMessage;
 constexpr Limits kLimits{
     .rows = 32, .sequences = 3, .outputs = 12, .drafts = 3, .context = 192, .pages = 6, .slots = 4};
 
-std::vector<int32_t> counting(int length, int first = 0) {
-  std::vector<int32_t> tokens(length);
-  std::iota(tokens.begin(), tokens.end(), first);
-  for (int32_t& token : tokens) token %= SimulatedEngine::kVocabulary;
-  return tokens;
+constexpr Policy kHybrid{.recurrent = true};
+
+std::vector<RequestId> order_of_finishing(SimulatedEngine& engine) {
+  std::vector<RequestId> finished;
+  while (!engine.scheduler().idle()) {
+    for (const TokenEvent& event : engine.step()) {
+      if (event.finish != Finish::kNotYet) finished.push_back(event.request);
+    }
+  }
+  return finished;
 }
 
 std::vector<int> rows_of_sequences(const Step& step) {
@@ -42,32 +47,41 @@ TEST(Scheduler, AnyTrafficGivesTheTokensOfLoneRunsAndLeaksNothing) {
   for (uint32_t seed = 0; seed < 280 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     const bool recurrent = seed % 8 < 6;
-    SimulatedEngine engine(tight_limits(seed), recurrent, 1 + static_cast<int>(seed / 8 % 2));
-    SimulatedEngine lone(lone_limits(), recurrent, 1);
+    SimulatedEngine engine(tight_limits(seed), tight_policy(seed, recurrent),
+                           1 + static_cast<int>(seed / 8 % 2));
+    SimulatedEngine lone(lone_limits(), {.recurrent = recurrent}, 1);
     expect_tokens_of_lone_runs(
         play_traffic(seed, SimulatedEngine::kVocabulary, EngineView(engine), EngineView(lone)));
-    expect_nothing_held(engine.scheduler(), tight_limits(seed));
     coverage.add(engine.scheduler().counts());
   }
   coverage.expect_every_path();
 }
 
-TEST(Scheduler, RepliesKeepFlowingBesideALongPrompt) {
-  SimulatedEngine engine(kLimits, true, 1);
-  engine.add({.prompt = counting(10)});
+TEST(Scheduler, RepliesAndShortPromptsKeepFlowingBesideALongPrompt) {
+  SimulatedEngine engine(kLimits, {.recurrent = true, .rows_beside_replies = 24}, 1);
+  engine.add({.prompt = text(150), .max_tokens = 1});
   engine.step();
-  engine.add({.prompt = counting(70)});
-  engine.add({.prompt = counting(5)});
-  for (int i = 0; i < 4; ++i) engine.step();
-  EXPECT_THAT(rows_of_sequences(engine.steps()[1]), ElementsAre(1, 31));
-  EXPECT_THAT(rows_of_sequences(engine.steps()[2]), ElementsAre(1, 31));
-  EXPECT_THAT(rows_of_sequences(engine.steps()[3]), ElementsAre(1, 8, 5));
-  EXPECT_THAT(rows_of_sequences(engine.steps()[4]), ElementsAre(1, 1, 1));
+  engine.add({.prompt = text(26), .max_tokens = 10});
+  for (int i = 0; i < 3; ++i) engine.step();
+  engine.add({.prompt = text(5), .max_tokens = 10});
+  engine.step();
+  EXPECT_THAT(rows_of_sequences(engine.steps()[0]), ElementsAre(32));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[1]), ElementsAre(16, 16));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[2]), ElementsAre(10, 22));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[3]), ElementsAre(1, 24));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[4]), ElementsAre(1, 5, 19));
+}
+
+TEST(Scheduler, PromptsOfLikeLengthGoOneAfterAnother) {
+  SimulatedEngine engine(kLimits, kHybrid, 1);
+  for (const int length : {60, 50}) engine.add({.prompt = text(length), .max_tokens = 1});
+  EXPECT_THAT(order_of_finishing(engine), ElementsAre(0, 1));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[0]), ElementsAre(32));
 }
 
 TEST(Scheduler, PlansAheadButNotPastMaxTokens) {
-  SimulatedEngine engine(kLimits, true, 2);
-  const Outcome outcome = run_alone(EngineView(engine), {.prompt = counting(10), .max_tokens = 4});
+  SimulatedEngine engine(kLimits, kHybrid, 2);
+  const Outcome outcome = engine.run({.prompt = text(10), .max_tokens = 4});
   EXPECT_EQ(outcome.finish, Finish::kMaxTokens);
   ASSERT_EQ(engine.steps().size(), 4);
   for (const Step& step : std::span(engine.steps()).subspan(1)) {
@@ -77,95 +91,115 @@ TEST(Scheduler, PlansAheadButNotPastMaxTokens) {
 }
 
 TEST(Scheduler, CutsAReplyToTheRoomLeft) {
-  SimulatedEngine engine(kLimits, true, 2);
-  const Outcome outcome = run_alone(EngineView(engine), {.prompt = counting(kLimits.context - 3)});
+  SimulatedEngine engine(kLimits, kHybrid, 2);
+  const Outcome outcome = engine.run({.prompt = text(kLimits.context - 3)});
   EXPECT_EQ(outcome.tokens.size(), 3);
   EXPECT_EQ(outcome.finish, Finish::kContextFull);
 }
 
 TEST(Scheduler, RefusesWhatCannotRun) {
-  Scheduler scheduler(kLimits, SimulatedEngine::kVocabulary, true);
+  Scheduler scheduler(kLimits, SimulatedEngine::kVocabulary, kHybrid);
   const auto expect_refusal = [&](const Request& request, const char* cause) {
-    EXPECT_THAT([&] { scheduler.add(request); }, ThrowsMessage<Error>(HasSubstr(cause)));
+    EXPECT_THAT([&] { scheduler.add(request); }, ThrowsMessage<Refusal>(HasSubstr(cause)));
   };
   expect_refusal({}, "empty");
-  expect_refusal({.prompt = counting(kLimits.context)}, "too long");
-  expect_refusal({.prompt = counting(kLimits.context + 1), .score = true}, "too long");
-  expect_refusal({.prompt = {1}, .score = true}, "two tokens");
+  expect_refusal({.prompt = text(kLimits.context)}, "prompt is too long: 192 tokens > 191");
+  expect_refusal({.prompt = text(kLimits.context + 1), .max_tokens = 0, .score = true}, "too long");
+  expect_refusal({.prompt = {1}, .max_tokens = 0, .score = true}, "two tokens");
   expect_refusal({.prompt = {1, SimulatedEngine::kVocabulary}}, "vocabulary");
   expect_refusal({.prompt = {kLastSampled}}, "vocabulary");
   expect_refusal({.prompt = {1}, .max_tokens = 0}, "1 or more");
+  expect_refusal({.prompt = {1}, .max_tokens = 3, .min_tokens = 4}, "min_tokens");
+  expect_refusal({.prompt = {1}, .biases = {{-1, 1}}}, "vocabulary");
+  expect_refusal({.prompt = {1}, .biases = {{1, NAN}}}, "finite");
+  expect_refusal({.prompt = {1}, .biases = {{1, 1}, {2, 1}, {1, 2}}}, "two biases");
+  expect_refusal({.prompt = {1}, .sampling = {.token_limit = 1}, .biases = {{0, -INFINITY}}},
+                 "every token");
+  expect_refusal({.prompt = {1}, .top_logprobs = kMaxTopLogprobs + 1}, "likeliest");
+  expect_refusal({.prompt = {1}, .cache_salt = std::string(2000, 'a')}, "salt");
   expect_nothing_held(scheduler, kLimits);
 }
 
 TEST(Scheduler, PreemptsTheYoungestWhenPagesRunOut) {
-  SimulatedEngine engine(kLimits, true, 2);
-  for (int i = 0; i < 3; ++i) engine.add({.prompt = counting(100, i), .max_tokens = 60});
-  std::vector<RequestId> finished;
-  while (!engine.scheduler().idle()) {
-    for (const TokenEvent& event : engine.step()) {
-      if (event.finish != Finish::kNotYet) finished.push_back(event.request);
-    }
-  }
-  EXPECT_THAT(finished, ElementsAre(0, 1, 2));
+  SimulatedEngine engine(kLimits, kHybrid, 2);
+  for (int i = 0; i < 3; ++i) engine.add({.prompt = text(60, i), .max_tokens = 100});
+  EXPECT_THAT(order_of_finishing(engine), ElementsAre(0, 1, 2));
   EXPECT_EQ(engine.scheduler().counts().preemptions, 1);
 }
 
 TEST(Scheduler, CancellingFreesTheCacheWithinAStep) {
   for (const int steps_before : {0, 1, 5}) {
-    SimulatedEngine engine(kLimits, true, 2);
-    const RequestId id = engine.add({.prompt = counting(100)});
+    SimulatedEngine engine(kLimits, kHybrid, 2);
+    const RequestId id = engine.add({.prompt = text(100)});
     for (int i = 0; i < steps_before; ++i) engine.step();
     engine.cancel(id);
+    EXPECT_EQ(engine.scheduler().cache_usage(), 0);
     EXPECT_TRUE(engine.step().empty());
     expect_nothing_held(engine.scheduler(), kLimits);
   }
 }
 
 TEST(Scheduler, RightDraftsSaveSteps) {
-  SimulatedEngine plain(kLimits, true, 2);
-  Request request{.prompt = counting(10), .max_tokens = 21};
-  const Outcome expected = run_alone(EngineView(plain), request);
+  SimulatedEngine plain(kLimits, kHybrid, 2);
+  Request request{.prompt = text(10), .max_tokens = 21};
+  const Outcome expected = plain.run(request);
   std::vector<int32_t> sequence = request.prompt;
   sequence.insert(sequence.end(), expected.tokens.begin(), expected.tokens.end());
   request.drafts = drafts_from(sequence, INT32_MAX);
 
-  SimulatedEngine drafting(kLimits, true, 2);
-  EXPECT_EQ(run_alone(EngineView(drafting), request).tokens, expected.tokens);
+  SimulatedEngine drafting(kLimits, kHybrid, 2);
+  EXPECT_EQ(drafting.run(request).tokens, expected.tokens);
   EXPECT_EQ(drafting.steps().size(), 1 + 20 / 4);
 }
 
-// The tokens that a second turn reuses, if it repeats `repeated` of the first turn's 90 + 10.
-// Two other requests run between the turns.
-int64_t reuse_of(bool recurrent, int repeated, int other_prompt = 1) {
-  SimulatedEngine engine(kLimits, recurrent, 1);
-  std::vector<int32_t> tokens = counting(90);
-  const Outcome reply =
-      run_alone(EngineView(engine),
-                {.prompt = tokens, .max_tokens = 10, .conversation = true, .shared_prefix = 85});
-  for (int i = 0; i < 2; ++i) engine.add({.prompt = counting(other_prompt), .max_tokens = 1});
-  while (!engine.scheduler().idle()) engine.step();
+TEST(Scheduler, ScoresAPromptAndThenReplies) {
+  SimulatedEngine engine(kLimits, kHybrid, 2);
+  const std::vector<int32_t> prompt = text(40);
+  const Outcome reply = engine.run({.prompt = prompt, .max_tokens = 5});
+  const Outcome both = engine.run({.prompt = prompt, .max_tokens = 5, .score = true});
+  EXPECT_EQ(both.of_prompt, 39);
+  EXPECT_EQ(both.tokens, joined({prompt.begin() + 1, prompt.end()}, reply.tokens));
 
-  tokens.insert(tokens.end(), reply.tokens.begin(), reply.tokens.end());
-  tokens.resize(repeated);
-  tokens.resize(repeated + 20, 0);
-  run_alone(EngineView(engine), {.prompt = tokens, .max_tokens = 1, .conversation = true});
-  return engine.scheduler().counts().reused_tokens;
+  const Outcome scores =
+      engine.run({.prompt = text(kLimits.context), .max_tokens = 0, .score = true});
+  EXPECT_EQ(scores.tokens.size(), kLimits.context - 1);
+  EXPECT_EQ(scores.finish, Finish::kMaxTokens);
 }
 
-TEST(Scheduler, AHybridResumesWhereAStateExists) {
-  EXPECT_EQ(reuse_of(true, 100), 99);
-  EXPECT_EQ(reuse_of(true, 88), 85);
-  EXPECT_EQ(reuse_of(true, 85), 85);
-  EXPECT_EQ(reuse_of(true, 84), 0);
+TEST(Scheduler, StartsTheMostUrgentFirst) {
+  Limits limits = kLimits;
+  limits.sequences = 1;
+  SimulatedEngine engine(limits, kHybrid, 2);
+  for (const int priority : {0, 5, -1, 0}) {
+    engine.add({.prompt = text(10), .max_tokens = 2, .priority = priority});
+  }
+  EXPECT_THAT(order_of_finishing(engine), ElementsAre(2, 0, 3, 1));
 }
 
-TEST(Scheduler, AnAttentionModelResumesAnywhere) {
-  EXPECT_EQ(reuse_of(false, 100), 99);
-  EXPECT_EQ(reuse_of(false, 40), 40);
+TEST(Scheduler, AnUrgentArrivalPreemptsAndTheVictimComesBackFromTheCache) {
+  Limits limits = kLimits;
+  limits.sequences = 2;
+  SimulatedEngine engine(limits, {.recurrent = true, .prefix_caching = true}, 2);
+  engine.add({.prompt = text(20, 0), .max_tokens = 30, .priority = 2});
+  engine.add({.prompt = text(20, 1), .max_tokens = 30, .priority = 1});
+  for (int i = 0; i < 10; ++i) engine.step();
+  engine.add({.prompt = text(20, 2), .max_tokens = 10});
+  EXPECT_THAT(order_of_finishing(engine), ElementsAre(2, 1, 0));
+  EXPECT_EQ(engine.scheduler().counts().preemptions, 1);
+  EXPECT_EQ(engine.scheduler().counts().prefill_rows, 60);
 }
 
-TEST(Scheduler, TheKeptTurnGivesWayToRequests) { EXPECT_EQ(reuse_of(true, 100, 190), 0); }
+TEST(Scheduler, CancelsAmongThousandsThatWait) {
+  SimulatedEngine engine(kLimits, kHybrid, 2);
+  for (int i = 0; i < 5000; ++i) engine.add({.prompt = {1, 2}, .max_tokens = 3});
+  engine.step();
+  EXPECT_EQ(engine.scheduler().running(), 3);
+  EXPECT_EQ(engine.scheduler().waiting(), 4997);
+  for (int id = 0; id < 5000; ++id) {
+    if (id != 2500) engine.cancel(id);
+  }
+  EXPECT_THAT(order_of_finishing(engine), ElementsAre(2500));
+}
 
 }  // namespace
 }  // namespace strait

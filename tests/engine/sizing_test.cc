@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "base/error.h"
-#include "engine/cache_accounts.h"
+#include "engine/prefix_tree.h"
 #include "model/model.h"
 #include "support/real_models.h"
 
@@ -12,7 +12,10 @@ namespace strait {
 namespace {
 
 using testing::AllOf;
+using testing::Contains;
+using testing::EndsWith;
 using testing::HasSubstr;
+using testing::IsEmpty;
 using testing::ThrowsMessage;
 
 constexpr int64_t kMebibyte = 1 << 20;
@@ -76,6 +79,56 @@ TEST_F(Sizing, TheCpuArenaStaysWithinItsShareOfThePeakMemory) {
     EXPECT_LT(fit({.threads = 2, .scores = scores}, INT64_MAX, Device::kCpu).memory.arena,
               96 * kMebibyte);
   }
+}
+
+TEST_F(Sizing, AServersDefaultsShrinkToAnyMemoryAndSaySo) {
+  const Schedule roomy = fit(kServerOptions);
+  EXPECT_EQ(roomy.options.limits.sequences, 256);
+  EXPECT_THAT(describe_cuts(roomy, config_.context, kServerOptions), IsEmpty());
+
+  for (const int64_t spare : {200, 1000, 6000}) {
+    const int64_t budget = whole_.weights + spare * kMebibyte;
+    const Schedule schedule = fit(kServerOptions, budget);
+    const Limits& limits = schedule.options.limits;
+    EXPECT_LE(schedule.memory.total(), budget);
+    EXPECT_GT(limits.slots, limits.sequences);
+    EXPECT_GE(limits.pages * page_bytes(plan_), 0.45 * schedule.memory.cache);
+    EXPECT_THAT(describe_cuts(schedule, config_.context, kServerOptions),
+                Contains(AllOf(HasSubstr("--max-num-seqs"),
+                               EndsWith("from 256 to " + std::to_string(limits.sequences)))));
+  }
+}
+
+TEST_F(Sizing, AValueThatDoesNotFitIsAnsweredWithOneThatDoes) {
+  const int64_t budget = whole_.weights + 1000 * kMebibyte;
+  const auto expect_remedy = [&](int EngineOptions::* field, int value, const std::string& flag) {
+    EngineOptions options = kServerOptions;
+    options.*field = value;
+    std::string message;
+    try {
+      fit(options, budget);
+    } catch (const Error& error) {
+      message = error.what();
+    }
+    const std::string remedy = "lower " + flag + " to ";
+    ASSERT_THAT(message, HasSubstr(remedy));
+    options.*field = std::stoi(message.substr(message.find(remedy) + remedy.size()));
+    EXPECT_GT(fit(options, budget).memory.total(), 0.95 * budget);
+  };
+  expect_remedy(&EngineOptions::max_model_len, config_.context, "--max-model-len");
+  expect_remedy(&EngineOptions::max_num_seqs, 100, "--max-num-seqs");
+  expect_remedy(&EngineOptions::max_saved_states, 100, "--max-saved-states");
+}
+
+TEST_F(Sizing, TheCpusPrefixCacheHasABudget) {
+  EngineOptions options = kServerOptions;
+  const auto policy = [&] { return choose_policy(fit(options, INT64_MAX, Device::kCpu), options); };
+  EXPECT_LE(policy().extra_pages * page_bytes(plan_), 2048 * kMebibyte);
+  EXPECT_LE(policy().saved_states * slot_bytes(plan_), 1024 * kMebibyte);
+  options.prefix_cache_gib = 8;
+  options.max_saved_states = 100;
+  EXPECT_EQ(policy().extra_pages, 8192 * kMebibyte / page_bytes(plan_));
+  EXPECT_EQ(policy().saved_states, 100);
 }
 
 TEST(Device, Float32MeansTheCpu) {

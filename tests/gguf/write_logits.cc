@@ -28,7 +28,8 @@ void write_logits(const std::string& model) {
 
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream ids(line);
-    engine.add({.prompt = {std::istream_iterator<int32_t>(ids), {}}, .score = true});
+    engine.add(
+        {.prompt = {std::istream_iterator<int32_t>(ids), {}}, .max_tokens = 0, .score = true});
     while (!engine.idle()) {
       const auto rows = static_cast<int>(engine.step().size());
       const StepShape shape{.long_sequences = 1, .long_rows = rows, .outputs = rows};
