@@ -9,7 +9,7 @@ Origin least_trusted_origin(const AddedToken& token) {
   if (token.special) return Origin::kTemplate;
   // Qwen leaves <think> and <tool_call> unmarked. Other added tokens are words or runs of spaces.
   const bool is_tag = token.text.starts_with('<') && token.text.ends_with('>');
-  return is_tag ? Origin::kMessage : Origin::kUser;
+  return is_tag ? Origin::kAssistant : Origin::kUser;
 }
 
 }  // namespace
@@ -26,9 +26,10 @@ void AddedTokenMatcher::add(const AddedToken& token) {
   first_bytes_.set(static_cast<unsigned char>(token.text.front()));
 }
 
-std::optional<AddedTokenMatcher::Match> AddedTokenMatcher::next(const MarkedText& text,
-                                                                size_t from) const {
-  const std::string_view bytes = text.str();
+std::optional<AddedTokenMatcher::Match> AddedTokenMatcher::next(const MarkedText& text, size_t from,
+                                                                size_t until) const {
+  if (children_.empty()) return std::nullopt;
+  const std::string_view bytes = std::string_view(text.str()).substr(0, until);
   for (size_t begin = from; begin < bytes.size(); ++begin) {
     if (!first_bytes_[static_cast<unsigned char>(bytes[begin])]) continue;
     std::optional<Match> longest;

@@ -21,8 +21,8 @@ class AddedTokenMatcher {
   };
 
   void add(const AddedToken& token);
-  // The longest of the leftmost matches that begin at or after `from`.
-  std::optional<Match> next(const MarkedText& text, size_t from) const;
+  // The longest of the leftmost matches in a range of the text.
+  std::optional<Match> next(const MarkedText& text, size_t from, size_t until) const;
 
  private:
   struct Node {

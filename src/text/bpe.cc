@@ -39,22 +39,34 @@ bool append_bytes(std::string_view letters, std::string& bytes) {
   return true;
 }
 
-std::vector<int32_t> empty_slots(size_t keys) {
-  return std::vector<int32_t>(std::bit_ceil(2 * keys + 1), Bpe::kNone);
+constexpr int kIdBits = 21;
+constexpr int kRankBits = 22;
+constexpr uint32_t kNoRank = (1U << kRankBits) - 1;
+constexpr uint64_t kEmptyRankSlot = UINT64_MAX;
+
+uint64_t pair_of(int32_t left, int32_t right) {
+  return (static_cast<uint64_t>(left) << kIdBits) | static_cast<uint64_t>(right);
 }
 
-template <class Matches>
-size_t probe(const std::vector<int32_t>& slots, size_t hash, Matches matches) {
+size_t slots_for(size_t keys) { return std::bit_ceil(2 * keys + 1); }
+
+template <class Slot, class Matches>
+size_t probe(const std::vector<Slot>& slots, Slot empty, size_t hash, Matches matches) {
   const size_t mask = slots.size() - 1;
   size_t slot = hash & mask;
-  while (slots[slot] != Bpe::kNone && !matches(slots[slot])) slot = (slot + 1) & mask;
+  while (slots[slot] != empty && !matches(slots[slot])) slot = (slot + 1) & mask;
   return slot;
 }
 
 }  // namespace
 
 Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges)
-    : id_slots_(empty_slots(tokens.size())), rank_slots_(empty_slots(merges.size())) {
+    : id_slots_(slots_for(tokens.size()), kNone),
+      rank_slots_(slots_for(merges.size()), kEmptyRankSlot) {
+  if (tokens.size() >= size_t{1} << kIdBits || merges.size() >= kNoRank) {
+    fail("the tokenizer has {} tokens and {} merges, too many to be a model's; download it again",
+         tokens.size(), merges.size());
+  }
   offsets_.reserve(tokens.size() + 1);
   offsets_.push_back(0);
   for (const std::string& token : tokens) {
@@ -70,7 +82,7 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
     byte_ids_[byte] = find(std::string(1, static_cast<char>(byte)));
   }
 
-  merges_.reserve(merges.size());
+  merged_ids_.reserve(merges.size());
   std::string joined;
   for (const std::string_view text : merges) {
     const size_t space = text.find(' ');
@@ -79,69 +91,96 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
     const size_t cut = joined.size();
     if (space != std::string_view::npos) append_bytes(text.substr(space + 1), joined);
     const std::string_view both = joined;
-    const Merge merge{find(both.substr(0, cut)), find(both.substr(cut)), find(both)};
-    if (merge.left == kNone || merge.right == kNone || merge.result == kNone) {
+    const int32_t left = find(both.substr(0, cut));
+    const int32_t right = find(both.substr(cut));
+    const int32_t merged = find(both);
+    if (left == kNone || right == kNone || merged == kNone) {
       fail("the tokenizer's merge {:?} names a token that it lacks; download the model again",
            text);
     }
-    rank_slots_[rank_slot(merge.left, merge.right)] = static_cast<int32_t>(merges_.size());
-    merges_.push_back(merge);
+    const uint64_t pair = pair_of(left, right);
+    rank_slots_[rank_slot(pair)] = (pair << kRankBits) | merged_ids_.size();
+    merged_ids_.push_back(merged);
   }
+  for (const int32_t left : byte_ids_) {
+    for (const int32_t right : byte_ids_) {
+      byte_pair_ranks_.push_back(left == kNone || right == kNone ? kNoRank : rank(left, right));
+    }
+  }
+}
+
+std::string Bpe::name(int32_t id) const {
+  if (find(bytes(id)) != id) return std::string(bytes(id));
+  std::string letters;
+  for (const unsigned char byte : bytes(id)) {
+    letters += to_utf8(std::ranges::find(kByteOfLetter, byte) - kByteOfLetter.begin());
+  }
+  return letters;
 }
 
 size_t Bpe::id_slot(std::string_view key) const {
-  return probe(id_slots_, std::hash<std::string_view>()(key),
+  return probe(id_slots_, kNone, std::hash<std::string_view>()(key),
                [&](int32_t id) { return bytes(id) == key; });
 }
 
-size_t Bpe::rank_slot(int32_t left, int32_t right) const {
-  const uint64_t key = (static_cast<uint64_t>(left) << 24) ^ static_cast<uint64_t>(right);
-  return probe(rank_slots_, (key * 0x9E3779B97F4A7C15) >> 36, [&](int32_t rank) {
-    return merges_[rank].left == left && merges_[rank].right == right;
-  });
+size_t Bpe::rank_slot(uint64_t pair) const {
+  return probe(rank_slots_, kEmptyRankSlot, (pair * 0x9E3779B97F4A7C15) >> 36,
+               [&](uint64_t slot) { return slot >> kRankBits == pair; });
 }
 
-void Bpe::merge(std::string_view piece, std::vector<int32_t>& ids) const {
-  struct Symbol {
-    int32_t id, previous, next;
-  };
-  std::vector<Symbol> symbols;
-  symbols.reserve(piece.size());
+uint32_t Bpe::rank(int32_t left, int32_t right) const {
+  return rank_slots_[rank_slot(pair_of(left, right))] & kNoRank;
+}
+
+void Bpe::merge(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const {
+  // A leaf holds the rank of a symbol's merge with the next, then its position; a node holds the
+  // lesser of its two children. So the root is the merge of lowest rank, from the left.
+  const auto entry = [](uint64_t rank, uint32_t at) { return (rank << 32) | at; };
+  const size_t leaves = piece.size();
+  if (workspace.symbols.size() <= leaves) {
+    workspace.symbols.resize(leaves + 1);
+    workspace.tournament.resize(2 * leaves + 2);
+  }
+  Workspace::Symbol* const symbols = workspace.symbols.data();
+  uint64_t* const tree = workspace.tournament.data();
+  std::fill_n(tree + leaves, leaves, entry(kNoRank, 0));
+
+  int32_t end = 0;
+  unsigned char before = 0;
   for (const unsigned char byte : piece) {
     // As in `tokenizers`, a byte that has no token is dropped.
-    const auto at = static_cast<int32_t>(symbols.size());
-    if (byte_ids_[byte] != kNone) symbols.push_back({byte_ids_[byte], at - 1, at + 1});
+    if (byte_ids_[byte] == kNone) continue;
+    if (end > 0) tree[leaves + end - 1] = entry(byte_pair_ranks_[before * 256 + byte], end - 1);
+    symbols[end] = {byte_ids_[byte], end - 1, end + 1};
+    before = byte;
+    ++end;
   }
-  const auto end = static_cast<int32_t>(symbols.size());
+  if (end == 0) return;
+  for (size_t node = leaves - 1; node > 0; --node) {
+    tree[node] = std::min(tree[2 * node], tree[2 * node + 1]);
+  }
 
-  // A heap of rank and position in one word: the lowest rank merges first, from the left.
-  std::vector<uint64_t> candidates;
-  candidates.reserve(2 * symbols.size());
-  const auto offer = [&](int32_t at) {
-    if (at < 0 || symbols[at].next == end) return;
-    const int32_t rank = rank_slots_[rank_slot(symbols[at].id, symbols[symbols[at].next].id)];
-    if (rank == kNone) return;
-    candidates.push_back((static_cast<uint64_t>(rank) << 32) | static_cast<uint32_t>(at));
-    std::push_heap(candidates.begin(), candidates.end(), std::greater<>());
+  const auto set_rank = [&](int32_t at, uint32_t rank) {
+    uint64_t least = entry(rank, at);
+    size_t node = leaves + at;
+    for (; node > 1; node /= 2) {
+      tree[node] = least;
+      least = std::min(least, tree[node ^ 1]);
+    }
+    tree[node] = least;
   };
-  for (int32_t at = 0; at < end; ++at) offer(at);
-
-  while (!candidates.empty()) {
-    std::pop_heap(candidates.begin(), candidates.end(), std::greater<>());
-    const Merge& merge = merges_[candidates.back() >> 32];
-    const auto at = static_cast<int32_t>(candidates.back());
-    candidates.pop_back();
-    Symbol& left = symbols[at];
-    const bool stale =
-        left.id != merge.left || left.next == end || symbols[left.next].id != merge.right;
-    if (stale) continue;
-    Symbol& right = symbols[left.next];
-    left.id = merge.result;
-    left.next = right.next;
-    right.id = kNone;
-    if (left.next != end) symbols[left.next].previous = at;
-    offer(left.previous);
-    offer(at);
+  while (tree[1] >> 32 != kNoRank) {
+    const auto at = static_cast<int32_t>(tree[1]);
+    auto& [id, previous, next] = symbols[at];
+    const int32_t absorbed = next;
+    id = merged_ids_[tree[1] >> 32];
+    next = symbols[absorbed].next;
+    symbols[next].previous = at;
+    const uint32_t with_previous = previous < 0 ? kNoRank : rank(symbols[previous].id, id);
+    const uint32_t with_next = next == end ? kNoRank : rank(id, symbols[next].id);
+    set_rank(absorbed, kNoRank);
+    if (previous >= 0) set_rank(previous, with_previous);
+    set_rank(at, with_next);
   }
   for (int32_t at = 0; at != end; at = symbols[at].next) ids.push_back(symbols[at].id);
 }

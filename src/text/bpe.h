@@ -22,24 +22,36 @@ class Bpe {
   }
   int32_t find(std::string_view bytes) const { return id_slots_[id_slot(bytes)]; }
 
-  // Appends the tokens of one piece of text, in time O(n log n).
-  void merge(std::string_view piece, std::vector<int32_t>& ids) const;
+  // A token as the tokenizer's file spells it.
+  std::string name(int32_t id) const;
 
- private:
-  struct Merge {
-    int32_t left, right, result;
+  // Memory that one merge() after another may use.
+  struct Workspace {
+    struct Symbol {
+      int32_t id, previous, next;
+    };
+    std::vector<Symbol> symbols;
+    std::vector<uint64_t> tournament;
   };
 
+  // Appends the tokens of one piece of text, in time O(n log n).
+  void merge(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const;
+
+ private:
   // Where a key is, or else the empty slot where it belongs.
   size_t id_slot(std::string_view bytes) const;
-  size_t rank_slot(int32_t left, int32_t right) const;
+  size_t rank_slot(uint64_t pair) const;
+  // The highest rank stands for no merge.
+  uint32_t rank(int32_t left, int32_t right) const;
 
   std::string bytes_;
   std::vector<uint32_t> offsets_;
-  std::vector<Merge> merges_;  // by rank
-  // Open addressing. A slot holds only an index, since the arrays above have the keys.
+  std::vector<int32_t> merged_ids_;  // by rank
+  // Open addressing. The first holds only ids, since the arrays above have the keys. The second has
+  // a pair of ids and its rank in one word.
   std::vector<int32_t> id_slots_;
-  std::vector<int32_t> rank_slots_;
+  std::vector<uint64_t> rank_slots_;
+  std::vector<uint32_t> byte_pair_ranks_;
   std::array<int32_t, 256> byte_ids_{};
 };
 

@@ -20,6 +20,8 @@ class ChatEncoder {
               const Json& default_variables = Json::object());
 
   ToolFormat tool_format() const;
+  // Whether the template or the vocabulary has <think>.
+  bool reasons() const;
 
   // Bends the conversation to what the template accepts, renders it and tokenises it. A control
   // token that the caller spells out stays text. Throws an Error if it cannot be rendered.

@@ -7,66 +7,16 @@
 
 #include "base/error.h"
 #include "text/jinja/evaluator.h"
+#include "text/jinja/from_json.h"
 #include "text/jinja/strings.h"
 #include "text/json_file.h"
 #include "text/reasoning_splitter.h"
-#include "text/unicode.h"
 
 namespace strait {
 namespace {
 
 using jinja::Value;
 using nlohmann::json;
-using nlohmann::ordered_json;
-
-// Leaves a template room to wrap what it is given.
-constexpr int kMaxInputDepth = 100;
-
-Value text_value(std::string_view text, Origin origin) {
-  require_utf8(text, "the conversation's text");
-  if (text.size() > jinja::kMaxTextBytes) {
-    fail("a text in the conversation is larger than {} MiB; shorten it",
-         jinja::kMaxTextBytes >> 20);
-  }
-  return Value::of_string(text, origin);
-}
-
-Value to_value(const ordered_json& input, Origin origin, int depth = 0) {
-  if (depth > kMaxInputDepth)
-    fail("the conversation nests deeper than {} levels; flatten it", kMaxInputDepth);
-  if (input.is_string()) return text_value(input.get_ref<const std::string&>(), origin);
-  if (input.is_boolean()) return Value::of_bool(input.get<bool>());
-  if (input.is_number()) {
-    const bool too_large = input.is_number_unsigned() && input.get<uint64_t>() > INT64_MAX;
-    if (input.is_number_float() || too_large) return Value::of_float(input.get<double>());
-    return Value::of_int(input.get<int64_t>());
-  }
-  if (input.is_array()) {
-    jinja::List items;
-    for (const ordered_json& item : input) items.push_back(to_value(item, origin, depth + 1));
-    return Value::of_list(std::move(items));
-  }
-  if (!input.is_object()) return Value::none();
-  jinja::Dict entries;
-  for (const auto& [key, item] : input.get_ref<const ordered_json::object_t&>()) {
-    entries.set(text_value(key, origin), to_value(item, origin, depth + 1));
-  }
-  return Value::of_dict(std::move(entries));
-}
-
-Value message_value(const ordered_json& message) {
-  const auto found = message.find("role");
-  if (found == message.end() || !found->is_string()) {
-    fail("a message has no role; give each one a role such as \"user\"");
-  }
-  const auto& role = found->get_ref<const std::string&>();
-  const bool trusted = role == "system" || role == "developer" || role == "assistant";
-  jinja::Dict entries = to_value(message, trusted ? Origin::kMessage : Origin::kUser).dict();
-  // Some templates spell a control token from the role, as in '<|' + role + '|>'.
-  if (trusted || role == "user" || role == "tool")
-    entries.set(Value::of_string("role"), Value::of_string(role));
-  return Value::of_dict(std::move(entries));
-}
 
 bool ends_in_reasoning(const MarkedText& prompt) {
   const std::string_view text = jinja::strip(prompt.str(), jinja::Ends::kRight);
@@ -87,14 +37,27 @@ std::optional<std::string> template_in(const json& config) {
   return source->is_string() ? std::optional(source->get<std::string>()) : std::nullopt;
 }
 
+std::string read_template_file(const std::filesystem::path& path) {
+  std::ostringstream text;
+  if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) {
+    fail("{} is empty or cannot be read; replace it with a chat template", path.string());
+  }
+  // An editor's byte-order mark is no part of the prompt.
+  return text.str().substr(text.view().starts_with("\uFEFF") ? 3 : 0);
+}
+
+ChatTemplate::NamedTokens named_tokens_in(const json& config) {
+  ChatTemplate::NamedTokens tokens;
+  for (const auto& [name, entry] : config.items()) {
+    const json& text = entry.is_object() ? member(entry, "content") : entry;
+    if (name.ends_with("_token") && text.is_string()) tokens[name] = text;
+  }
+  return tokens;
+}
+
 std::optional<std::string> read_source(const std::filesystem::path& folder, const json& config) {
   if (const auto path = folder / "chat_template.jinja"; std::filesystem::exists(path)) {
-    std::ostringstream text;
-    if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) {
-      fail("{} is empty or cannot be read; download it again", path.string());
-    }
-    // An editor's byte-order mark is no part of the prompt.
-    return text.str().substr(text.view().starts_with("\uFEFF") ? 3 : 0);
+    return read_template_file(path);
   }
   if (auto source = template_in(config)) return source;
   return template_in(read_if_present(folder / "chat_template.json"));
@@ -103,71 +66,80 @@ std::optional<std::string> read_source(const std::filesystem::path& folder, cons
 }  // namespace
 
 struct ChatTemplate::Program {
+  std::string source;
   jinja::Node root;
 };
 
 ChatTemplate::ChatTemplate(std::string_view source, NamedTokens named_tokens)
-    : program_(std::make_shared<Program>(jinja::parse(source))),
+    : program_(std::make_shared<Program>(std::string(source), jinja::parse(source))),
       named_tokens_(std::move(named_tokens)) {}
 
 ChatTemplate ChatTemplate::load(const std::filesystem::path& folder) {
   const json config = read_if_present(folder / "tokenizer_config.json");
-  NamedTokens tokens;
-  for (const auto& [name, entry] : config.items()) {
-    const json& text = entry.is_object() ? member(entry, "content") : entry;
-    if (name.ends_with("_token") && text.is_string()) tokens[name] = text;
-  }
   const std::optional<std::string> source = read_source(folder, config);
   if (!source) {
     fail("{} has no chat template; use an instruction-tuned model, or add chat_template.jinja",
          folder.string());
   }
-  return ChatTemplate(*source, std::move(tokens));
+  return ChatTemplate(*source, named_tokens_in(config));
 }
 
 bool ChatTemplate::exists(const std::filesystem::path& folder) {
   return read_source(folder, read_if_present(folder / "tokenizer_config.json")).has_value();
 }
 
-MarkedText ChatTemplate::render(const ordered_json& messages, const ordered_json& variables) const {
-  if (!messages.is_array())
-    fail("the messages are not a list; give a list of objects with role and content");
-  if (!variables.is_null() && !variables.is_object())
-    fail("the template's variables have no names; give them as an object");
-  jinja::Dict globals;
-  const auto define = [&](std::string_view name, Value value) {
-    globals.set(Value::of_string(name), std::move(value));
-  };
-  define("tools", Value::none());
-  define("documents", Value::none());
-  define("add_generation_prompt", Value::of_bool(true));
-  for (const auto& [name, text] : named_tokens_) define(name, Value::of_string(text));
-  for (const auto& [name, value] : variables.items())
-    define(name, to_value(value, Origin::kMessage));
-  jinja::List turns;
-  for (const ordered_json& message : messages) turns.push_back(message_value(message));
-  define("messages", Value::of_list(std::move(turns)));
-  return jinja::render(program_->root, std::move(globals));
+ChatTemplate ChatTemplate::from_file_or_text(const std::string& given, NamedTokens named_tokens) {
+  std::error_code not_a_path;
+  if (!std::filesystem::exists(given, not_a_path)) {
+    if (given.find("{{") == std::string::npos && given.find("{%") == std::string::npos) {
+      fail("the chat template {:?} is neither a file nor Jinja; check the path", given);
+    }
+    return ChatTemplate(given, std::move(named_tokens));
+  }
+  if (!given.ends_with(".json")) {
+    return ChatTemplate(read_template_file(given), std::move(named_tokens));
+  }
+  const std::optional<std::string> source = template_in(read_tokenizer_file(given));
+  if (!source) fail("{} has no chat_template; give the Jinja file instead", given);
+  return ChatTemplate(*source, std::move(named_tokens));
 }
 
-ChatPrompt ChatTemplate::encode(const Tokenizer& tokenizer, const ordered_json& messages,
-                                const ordered_json& variables) const {
-  const MarkedText prompt = render(messages, variables);
-  return {tokenizer.encode(prompt), ends_in_reasoning(prompt)};
+ChatTemplate::NamedTokens ChatTemplate::read_named_tokens(const std::filesystem::path& folder) {
+  return named_tokens_in(read_if_present(folder / "tokenizer_config.json"));
+}
+
+bool ChatTemplate::mentions(std::string_view text) const {
+  return program_->source.find(text) != std::string::npos;
+}
+
+MarkedText ChatTemplate::render(const jinja::Dict& variables) const {
+  jinja::Dict globals;
+  globals.set("tools", Value::none());
+  globals.set("documents", Value::none());
+  for (const auto& [name, text] : named_tokens_) globals.set(name, Value::of_string(text));
+  for (const auto& [name, value] : variables.entries()) globals.set(name, value);
+  return jinja::render(program_->root, std::move(globals));
 }
 
 ChatPrompt ChatTemplate::encode(const Tokenizer& tokenizer, std::span<const ChatMessage> messages,
                                 std::optional<bool> enable_thinking) const {
-  ordered_json turns = ordered_json::array();
+  jinja::List turns;
   for (const ChatMessage& message : messages) {
-    ordered_json& turn = turns.emplace_back();
-    turn["role"] = message.role;
-    turn["content"] = message.content;
-    if (!message.reasoning_content.empty()) turn["reasoning_content"] = message.reasoning_content;
+    const Origin origin = message.role == "assistant" ? Origin::kAssistant : Origin::kUser;
+    jinja::Dict turn;
+    turn.set("role", Value::of_string(message.role));
+    turn.set("content", jinja::from_text(message.content, origin));
+    if (!message.reasoning_content.empty()) {
+      turn.set("reasoning_content", jinja::from_text(message.reasoning_content, origin));
+    }
+    turns.push_back(Value::of_dict(std::move(turn)));
   }
-  ordered_json variables;
-  if (enable_thinking) variables["enable_thinking"] = *enable_thinking;
-  return encode(tokenizer, turns, variables);
+  jinja::Dict variables;
+  variables.set("messages", Value::of_list(std::move(turns)));
+  variables.set("add_generation_prompt", Value::of_bool(true));
+  if (enable_thinking) variables.set("enable_thinking", Value::of_bool(*enable_thinking));
+  const MarkedText prompt = render(variables);
+  return {tokenizer.encode(prompt), ends_in_reasoning(prompt)};
 }
 
 }  // namespace strait

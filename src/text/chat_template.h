@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +14,10 @@
 #include "text/tokenizer.h"
 
 namespace strait {
+
+namespace jinja {
+class Dict;
+}
 
 struct ChatMessage {
   std::string role;
@@ -50,15 +53,13 @@ class ChatTemplate {
 
   const NamedTokens& named_tokens() const { return named_tokens_; }
 
-  // `messages` is an array. `variables` is null or an object with any of tools, enable_thinking,
-  // add_generation_prompt (true if left out) and whatever else the template reads.
-  MarkedText render(const nlohmann::ordered_json& messages,
-                    const nlohmann::ordered_json& variables) const;
+  // Whether its source has this text.
+  bool mentions(std::string_view text) const;
 
-  // Renders and tokenises. A control token spelled out inside a message stays plain text.
-  ChatPrompt encode(const Tokenizer& tokenizer, const nlohmann::ordered_json& messages,
-                    const nlohmann::ordered_json& variables) const;
-  // The same for a conversation without tools. The template has its own default for thinking.
+  // Beside `variables`, the template sees the named tokens, and tools and documents that are none.
+  MarkedText render(const jinja::Dict& variables) const;
+
+  // The template has its own default for thinking.
   ChatPrompt encode(const Tokenizer& tokenizer, std::span<const ChatMessage> messages,
                     std::optional<bool> enable_thinking = std::nullopt) const;
 

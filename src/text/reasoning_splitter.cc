@@ -38,12 +38,10 @@ std::string ReasoningSplitter::hold_trailing_newlines(std::string_view text) {
 ReplyText ReasoningSplitter::push(std::string_view text) {
   ReplyText reply;
   std::string rest = state_ == State::kUndecided ? decide(text) : std::string(text);
-  const auto skip_newlines = [&](State from, State to) {
-    if (state_ != from) return;
+  if (state_ == State::kBeforeReasoning) {
     rest.erase(0, leading(rest, "\n"));
-    if (!rest.empty()) state_ = to;
-  };
-  skip_newlines(State::kBeforeReasoning, State::kReasoning);
+    if (!rest.empty()) state_ = State::kReasoning;
+  }
   if (state_ == State::kReasoning) {
     reply.reasoning = hold_trailing_newlines(close_.push(rest));
     if (!close_.stopped()) return reply;
@@ -51,7 +49,12 @@ ReplyText ReasoningSplitter::push(std::string_view text) {
     rest = close_.rest();
     state_ = State::kBeforeAnswer;
   }
-  skip_newlines(State::kBeforeAnswer, State::kAnswer);
+  if (state_ == State::kBeforeAnswer) {
+    const size_t dropped = std::min(leading(rest, "\n"), newlines_to_drop_);
+    newlines_to_drop_ -= dropped;
+    rest.erase(0, dropped);
+    if (!rest.empty()) state_ = State::kAnswer;
+  }
   reply.answer = std::move(rest);
   return reply;
 }

@@ -8,7 +8,7 @@ namespace strait {
 // New text of a reply, without markup. Reasoning comes first; after it, answer text and calls may
 // alternate. A call is a kCallStart, kCallArguments that join into one JSON object, and a kCallEnd,
 // which is missing if the reply is cut off inside it, or if the call goes wrong. In the second case
-// its whole text follows as an answer, and no call comes after it.
+// its whole text follows as an answer.
 struct ReplyPiece {
   enum class Kind : uint8_t { kReasoning, kAnswer, kCallStart, kCallArguments, kCallEnd };
 

@@ -44,7 +44,7 @@ SplitPattern::SplitPattern(std::string_view pattern) {
     fail("the tokenizer's pattern {:?} does not compile ({}); download the model again", pattern,
          error_text(error));
   }
-  pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
+  compiled_ = pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE) == 0;
 }
 
 void SplitPattern::split(std::string_view text,
@@ -56,10 +56,10 @@ void SplitPattern::split(std::string_view text,
       pcre2_match_context_create(nullptr), pcre2_match_context_free);
   pcre2_set_match_limit(context.get(), std::min<size_t>(10'000'000 + 4 * text.size(), UINT32_MAX));
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
+  const auto search = compiled_ ? pcre2_jit_match : pcre2_match;
   for (size_t at = 0; at < text.size();) {
-    const int found =
-        pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
-                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
+    const int found = search(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
+                             at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
     if (found == PCRE2_ERROR_NOMATCH) return visit(text.substr(at));
     if (found < 0) {
       fail("the tokenizer's pattern gave up on this text ({}); use the model's original tokenizer",

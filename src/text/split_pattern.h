@@ -18,6 +18,7 @@ class SplitPattern {
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;
+  bool compiled_ = false;  // to machine code
 };
 
 }  // namespace strait

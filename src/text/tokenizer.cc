@@ -1,6 +1,8 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <bit>
+#include <forward_list>
 #include <unordered_map>
 #include <utility>
 
@@ -32,7 +34,10 @@ struct Tokenizer::Tables {
       require_utf8(token.text, "an added token");
       added[token.id] = token;
       size = std::max(size, token.id + 1);
-      if (token.normalized && nfc) token.text = normalize_nfc(MarkedText(token.text)).str();
+      if (token.normalized && nfc) {
+        const auto normal = normalize_nfc(MarkedText(token.text), 0, token.text.size());
+        if (normal) token.text = normal->str();
+      }
       (token.normalized ? normalized_matcher : raw_matcher).add(token);
     }
   }
@@ -40,56 +45,6 @@ struct Tokenizer::Tables {
   bool is_special(int32_t id) const {
     const auto token = added.find(id);
     return token != added.end() && token->second.special;
-  }
-
-  void encode(const MarkedText& text, std::vector<int32_t>& ids) const {
-    if (text.size() > kMaxTextBytes) fail("the text is larger than 1 GiB; split it");
-    require_utf8(text.str(), "the text");
-    cut_out(raw_matcher, text, ids, [&](MarkedText raw) {
-      const MarkedText normalized = nfc ? normalize_nfc(raw) : std::move(raw);
-      cut_out(normalized_matcher, normalized, ids,
-              [&](const MarkedText& plain) { encode_plain(plain.str(), ids); });
-    });
-  }
-
-  // Appends the added tokens in `text`, and leaves what is between them to `encode_between`.
-  template <class Encode>
-  static void cut_out(const AddedTokenMatcher& matcher, const MarkedText& text,
-                      std::vector<int32_t>& ids, Encode encode_between) {
-    for (size_t at = 0; at < text.size();) {
-      const auto match = matcher.next(text, at);
-      const size_t end = match ? match->begin : text.size();
-      if (end > at) encode_between(text.substr(at, end - at));
-      if (!match) return;
-      ids.push_back(match->id);
-      at = match->end;
-    }
-  }
-
-  void encode_plain(std::string_view text, std::vector<int32_t>& ids) const {
-    // Words repeat, so a piece that was merged before is copied from its range of `ids`.
-    std::unordered_map<std::string_view, std::pair<size_t, size_t>> seen;
-    split(text, 0, [&](std::string_view piece) {
-      if (const auto earlier = seen.find(piece); earlier != seen.end()) {
-        const auto [begin, end] = earlier->second;
-        for (size_t at = begin; at < end; ++at) ids.push_back(ids[at]);
-        return;
-      }
-      const size_t begin = ids.size();
-      const int32_t whole = ignore_merges ? bpe.find(piece) : Bpe::kNone;
-      if (whole != Bpe::kNone && !is_special(whole)) {
-        ids.push_back(whole);
-      } else {
-        bpe.merge(piece, ids);
-      }
-      if (seen.size() < kMaxRememberedPieces) seen.try_emplace(piece, begin, ids.size());
-    });
-  }
-
-  void split(std::string_view text, size_t stage,
-             const std::function<void(std::string_view)>& visit) const {
-    if (stage == patterns.size()) return visit(text);
-    patterns[stage].split(text, [&](std::string_view piece) { split(piece, stage + 1, visit); });
   }
 
   Bpe bpe;
@@ -101,20 +56,111 @@ struct Tokenizer::Tables {
   bool nfc, ignore_merges;
 };
 
+// The tokens of one text while they are found.
+class Tokenizer::Encoding {
+ public:
+  Encoding(const Tables& tables, size_t bytes)
+      : tables_(tables), remembered_(std::min(std::bit_ceil(bytes / 8), kMaxRememberedPieces)) {}
+
+  std::vector<int32_t> run(const MarkedText& text, std::span<size_t> places) && {
+    auto place = places.begin();
+    const auto pass_places = [&](size_t offset) {
+      for (; place != places.end() && *place <= offset; ++place) *place = ids_.size();
+    };
+    for (size_t at = 0; at < text.size();) {
+      const auto match = tables_.raw_matcher.next(text, at, text.size());
+      const size_t end = match ? match->begin : text.size();
+      pass_places(at);
+      const size_t first = ids_.size();
+      add_raw(text, at, end);
+      for (; place != places.end() && *place < end; ++place) {
+        Encoding part(tables_, *place - at);
+        part.add_raw(text, at, *place);
+        *place = std::mismatch(ids_.begin() + first, ids_.end(), part.ids_.begin(), part.ids_.end())
+                     .first -
+                 ids_.begin();
+      }
+      if (!match) break;
+      pass_places(match->end - 1);
+      ids_.push_back(match->id);
+      at = match->end;
+    }
+    pass_places(SIZE_MAX);
+    return std::move(ids_);
+  }
+
+ private:
+  // A piece that was merged before, and its range of ids_.
+  struct Remembered {
+    std::string_view piece;
+    uint32_t begin = 0, end = 0;
+  };
+
+  // A range without any of the added tokens that are matched before normalisation.
+  void add_raw(const MarkedText& text, size_t begin, size_t end) {
+    if (auto changed = tables_.nfc ? normalize_nfc(text, begin, end) : std::nullopt) {
+      const MarkedText& normal = normalized_.emplace_front(std::move(*changed));
+      return add_normalized(normal, 0, normal.size());
+    }
+    add_normalized(text, begin, end);
+  }
+
+  void add_normalized(const MarkedText& text, size_t at, size_t end) {
+    while (at < end) {
+      const auto match = tables_.normalized_matcher.next(text, at, end);
+      const size_t plain = (match ? match->begin : end) - at;
+      if (plain > 0) split(std::string_view(text.str()).substr(at, plain), 0);
+      if (!match) return;
+      ids_.push_back(match->id);
+      at = match->end;
+    }
+  }
+
+  void split(std::string_view text, size_t stage) {
+    if (stage == tables_.patterns.size()) return add_piece(text);
+    tables_.patterns[stage].split(
+        text, [this, stage](std::string_view piece) { split(piece, stage + 1); });
+  }
+
+  void add_piece(std::string_view piece) {
+    Remembered& earlier =
+        remembered_[std::hash<std::string_view>()(piece) & (remembered_.size() - 1)];
+    if (earlier.piece == piece) {
+      for (size_t at = earlier.begin; at < earlier.end; ++at) ids_.push_back(ids_[at]);
+      return;
+    }
+    const auto begin = static_cast<uint32_t>(ids_.size());
+    const int32_t whole = tables_.ignore_merges ? tables_.bpe.find(piece) : Bpe::kNone;
+    if (whole != Bpe::kNone && !tables_.is_special(whole)) {
+      ids_.push_back(whole);
+    } else {
+      tables_.bpe.merge(piece, ids_, workspace_);
+    }
+    earlier = {piece, begin, static_cast<uint32_t>(ids_.size())};
+  }
+
+  const Tables& tables_;
+  std::vector<int32_t> ids_;
+  std::vector<Remembered> remembered_;        // by hash: words repeat
+  std::forward_list<MarkedText> normalized_;  // kept, since remembered pieces point into them
+  Bpe::Workspace workspace_;
+};
+
 Tokenizer::Tokenizer(const TokenizerSpec& spec) : tables_(std::make_shared<Tables>(spec)) {}
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  if (!add_special_tokens) return encode(MarkedText(std::string(text)));
-  std::vector<int32_t> ids = tables_->prefix_ids;
-  tables_->encode(MarkedText(std::string(text)), ids);
-  ids.insert(ids.end(), tables_->suffix_ids.begin(), tables_->suffix_ids.end());
+  std::vector<int32_t> ids = encode(MarkedText(std::string(text)));
+  if (add_special_tokens) {
+    ids.insert(ids.begin(), tables_->prefix_ids.begin(), tables_->prefix_ids.end());
+    ids.insert(ids.end(), tables_->suffix_ids.begin(), tables_->suffix_ids.end());
+  }
   return ids;
 }
 
-std::vector<int32_t> Tokenizer::encode(const MarkedText& text) const {
-  std::vector<int32_t> ids;
-  tables_->encode(text, ids);
-  return ids;
+std::vector<int32_t> Tokenizer::encode(const MarkedText& text, std::span<size_t> places) const {
+  if (text.size() > kMaxTextBytes) fail("the text is larger than 1 GiB; split it");
+  require_utf8(text.str(), "the text");
+  return Encoding(*tables_, text.size()).run(text, places);
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special) const {
@@ -131,6 +177,11 @@ std::string_view Tokenizer::token_bytes(int32_t id) const {
     return token->second.text;
   }
   return id >= 0 && id < tables_->bpe.size() ? tables_->bpe.bytes(id) : std::string_view();
+}
+
+std::string Tokenizer::token_name(int32_t id) const {
+  const std::string_view bytes = token_bytes(id);
+  return bytes.empty() || tables_->added.contains(id) ? std::string(bytes) : tables_->bpe.name(id);
 }
 
 bool Tokenizer::is_special(int32_t id) const { return tables_->is_special(id); }

@@ -28,7 +28,9 @@ class Tokenizer {
   // UTF-8.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
   // A rendered conversation: nothing is added, and each byte's origin limits the control tokens.
-  std::vector<int32_t> encode(const MarkedText& text) const;
+  // Each of `places`, a byte offset, becomes the number of tokens that the text shares with its own
+  // part before that offset. They must rise.
+  std::vector<int32_t> encode(const MarkedText& text, std::span<size_t> places = {}) const;
 
   // The text of a whole sequence. Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const int32_t> ids, bool skip_special = true) const;
@@ -37,12 +39,15 @@ class Tokenizer {
   int32_t size() const;
   // Possibly part of a character. Empty for padding and any other id without a token.
   std::string_view token_bytes(int32_t id) const;
+  // As the vocabulary spells it, such as "Ġworld". Empty for an id without a token.
+  std::string token_name(int32_t id) const;
   bool is_special(int32_t id) const;
   // The token whose bytes are exactly `text`, such as "<|im_end|>".
   std::optional<int32_t> find(std::string_view text) const;
 
  private:
   struct Tables;
+  class Encoding;
   std::shared_ptr<const Tables> tables_;
 };
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -27,13 +29,27 @@ constexpr std::pair<int32_t, int32_t> kAfterUnicode9[] = {
     {0x1E2AE, 0x1E2AE}, {0x1E2EC, 0x1E2EF}, {0x1E4EC, 0x1E4EF}, {0x1E5EE, 0x1E5EF},
     {0x1E6E3, 0x1E6F5}};
 
-bool is_after_unicode9(int32_t value) {
-  const auto* range =
-      std::ranges::lower_bound(kAfterUnicode9, value, {}, &std::pair<int32_t, int32_t>::second);
-  return range != std::end(kAfterUnicode9) && range->first <= value;
+// Common characters that are normal as they stand, and never join the character before them.
+constexpr std::pair<int32_t, int32_t> kSettled[] = {
+    {0x0000, 0x02FF}, {0x0388, 0x0482}, {0x0621, 0x064A},  {0x2002, 0x20CF},
+    {0x2500, 0x27BF}, {0x3000, 0x3029}, {0x3041, 0x3096},  {0x309B, 0x9FFF},
+    {0xAC00, 0xD7A3}, {0xFF00, 0xFFEF}, {0x1F300, 0x1FAFF}};
+
+bool is_in(std::span<const std::pair<int32_t, int32_t>> ranges, int32_t value) {
+  const auto range =
+      std::ranges::lower_bound(ranges, value, {}, &std::pair<int32_t, int32_t>::second);
+  return range != ranges.end() && range->first <= value;
 }
 
-bool is_ascii(char byte) { return (byte & 0x80) == 0; }
+// The first byte from `at` on that is not ASCII, or the end.
+size_t skip_ascii(std::string_view text, size_t at) {
+  for (uint64_t word = 0; at + sizeof word <= text.size(); at += sizeof word) {
+    std::memcpy(&word, text.data() + at, sizeof word);
+    if ((word & 0x8080808080808080) != 0) break;
+  }
+  while (at < text.size() && (text[at] & 0x80) == 0) ++at;
+  return at;
+}
 
 int combining_class(int32_t value) { return utf8proc_get_property(value)->combining_class; }
 
@@ -75,8 +91,8 @@ std::string to_utf8(int32_t code_point) {
 }
 
 void require_utf8(std::string_view text, std::string_view what) {
-  for (size_t at = 0; at < text.size();) {
-    const CodePoint point = is_ascii(text[at]) ? CodePoint{text[at], 1} : code_point_at(text, at);
+  for (size_t at = 0; (at = skip_ascii(text, at)) < text.size();) {
+    const CodePoint point = code_point_at(text, at);
     if (point.value < 0) {
       fail("{} is not valid UTF-8 (byte 0x{:02X} at offset {}); convert it to UTF-8", what,
            static_cast<uint8_t>(text[at]), at);
@@ -85,31 +101,36 @@ void require_utf8(std::string_view text, std::string_view what) {
   }
 }
 
-MarkedText normalize_nfc(const MarkedText& text) {
-  const std::string_view bytes = text.str();
-  MarkedText result;
-  size_t copied = 0;
-  for (size_t at = 0; at < bytes.size();) {
-    if (is_ascii(bytes[at])) {
-      ++at;
+std::optional<MarkedText> normalize_nfc(const MarkedText& text, size_t begin, size_t end) {
+  const std::string_view bytes = std::string_view(text.str()).substr(0, end);
+  const auto may_change = [](int32_t value) {
+    return !is_in(kSettled, value) && !is_in(kAfterUnicode9, value);
+  };
+  std::optional<MarkedText> result;
+  size_t copied = begin;
+  for (size_t at = begin; (at = skip_ascii(bytes, at)) < end;) {
+    CodePoint point = code_point_at(bytes, at);
+    if (!may_change(point.value)) {
+      at += point.length;
       continue;
     }
-    // ASCII is already normal, but its last letter may take an accent from the run that follows.
-    const size_t begin = at > 0 && is_ascii(bytes[at - 1]) ? at - 1 : at;
-    size_t end = at;
-    while (at == end && at < bytes.size() && !is_ascii(bytes[at])) {
-      const CodePoint point = code_point_at(bytes, at);
+    // The character before the run may take an accent from it.
+    size_t first = at;
+    while (first > begin && is_continuation_byte(bytes[--first])) continue;
+    if (is_in(kAfterUnicode9, code_point_at(bytes, first).value)) first = at;
+    do {
       at += point.length;
-      if (!is_after_unicode9(point.value)) end = at;
-    }
-    const std::string_view run = bytes.substr(begin, end - begin);
+      if (at < end) point = code_point_at(bytes, at);
+    } while (at < end && may_change(point.value));
+    const std::string_view run = bytes.substr(first, at - first);
     const std::string composed = compose(run);
     if (composed == run) continue;
-    result.append(text, copied, begin - copied);
-    result.append(composed, text.origin(begin, run.size()));
-    copied = end;
+    if (!result) result.emplace();
+    result->append(text, copied, first - copied);
+    result->append(composed, text.origin(first, run.size()));
+    copied = at;
   }
-  result.append(text, copied);
+  if (result) result->append(text, copied, end - copied);
   return result;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -22,7 +23,8 @@ inline bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
 // Fails unless `text` is UTF-8. `what` names it in the message.
 void require_utf8(std::string_view text, std::string_view what);
 
-// Normalisation form C of valid UTF-8, as `tokenizers` computes it.
-MarkedText normalize_nfc(const MarkedText& text);
+// Normalisation form C of a range of valid UTF-8, as `tokenizers` computes it. Nothing if the range
+// already has that form.
+std::optional<MarkedText> normalize_nfc(const MarkedText& text, size_t begin, size_t end);
 
 }  // namespace strait

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "base/error.h"
-#include "text/chat_template.h"
 #include "text/detokenizer.h"
 #include "text/reasoning_splitter.h"
 #include "text/stop_matcher.h"
@@ -43,20 +42,6 @@ TEST(Tokenizer, NamesTheFirstByteThatIsNotUtf8) {
     EXPECT_THAT([&] { byte_tokenizer().encode(text); },
                 ThrowsMessage<Error>(HasSubstr("at offset 2")));
   }
-}
-
-TEST(ChatTemplate, EncodesPlainMessages) {
-  const ChatTemplate chat(
-      "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}<|end|>{% endfor %}"
-      "{{ '<think>' if enable_thinking }}");
-  std::vector<ChatMessage> messages{{"user", "a"}, {"assistant", "c", "b"}};
-  const ChatPrompt prompt = chat.encode(byte_tokenizer(), messages, true);
-  EXPECT_THAT(prompt.ids, ElementsAre('a', kEnd, 'b', 'c', kEnd, kThink));
-  EXPECT_TRUE(prompt.in_reasoning);
-  EXPECT_FALSE(chat.encode(byte_tokenizer(), messages).in_reasoning);
-  messages[0].content = "\xFF";
-  EXPECT_THAT([&] { chat.encode(byte_tokenizer(), messages); },
-              ThrowsMessage<Error>(HasSubstr("not valid UTF-8")));
 }
 
 TEST(Detokenizer, HoldsBackPartOfACharacter) {

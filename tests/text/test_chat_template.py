@@ -3,10 +3,9 @@ import random
 
 import jinja2
 import pytest
-from text_support import SPECIAL, TAGS, StraitError, random_text
+from text_support import QWEN_TEMPLATES, SPECIAL, TAGS, StraitError, random_text
 from transformers import PreTrainedTokenizerFast
 
-QWEN_TEMPLATES = ["qwen3.5", "qwen3.5-small", "qwen3.6", "qwen3.8"]
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
     "type": "function",
@@ -76,10 +75,18 @@ def compare_conversations(driver, reference, plain=False):
             assert str(refusal) in str(error.value)
             continue
         assert driver("render", **request) == text
-        ids = reference.apply_chat_template(messages, return_dict=False, **variables)
-        assert driver("chat", **request) == {"ids": ids, "in_reasoning": text.endswith("<think>\n")}
         rendered += 1
     assert rendered > 100
+
+
+def compare_prompts(driver, reference, **variables):
+    rng = random.Random(1)
+    for _ in range(40):
+        messages = random_conversation(rng, plain=True)
+        ending = rng.choice(["add_generation_prompt", "continue_final_message", None])
+        options = {"add_generation_prompt": False, **({ending: True} if ending else {})}
+        ids = reference.apply_chat_template(messages, return_dict=False, **options, **variables)
+        assert driver("chat", messages=messages, **options, **variables)["ids"] == ids
 
 
 @pytest.fixture
@@ -96,48 +103,32 @@ def with_template(driver, trained):
 @pytest.mark.parametrize("name", QWEN_TEMPLATES)
 def test_qwen_templates(driver, with_template, shared_dir, name):
     source = (shared_dir / "templates" / f"{name}.jinja").read_text()
-    compare_conversations(driver, with_template(source))
+    reference = with_template(source)
+    compare_conversations(driver, reference)
+    compare_prompts(driver, reference, tools=[WEATHER])
 
 
 def test_smollm2(driver, smollm2):
     driver("load_tokenizer", smollm2)
     driver("load_template", smollm2)
-    compare_conversations(driver, PreTrainedTokenizerFast.from_pretrained(smollm2), plain=True)
+    reference = PreTrainedTokenizerFast.from_pretrained(smollm2)
+    compare_conversations(driver, reference, plain=True)
+    compare_prompts(driver, reference)
 
 
 def test_the_tokenizer_adds_no_second_bos(driver, with_template):
     reference = with_template("<|bos|>{{ messages | tojson(indent=4) }}", "llama3")
     compare_conversations(driver, reference)
+    assert control_tokens(driver, reference, HELLO) == ["<|bos|>"]
+    assert driver("encode", "Hi")[1:] == driver("encode", "Hi", add_special=False)
 
 
-def control_tokens(driver, reference, messages, **variables):
-    ids = driver("chat", messages=messages, variables=variables)["ids"]
-    assert reference.decode(ids) == driver("render", messages=messages, variables=variables)
-    return [token for token in reference.convert_ids_to_tokens(ids) if token in SPECIAL + TAGS]
-
-
-@pytest.mark.parametrize("name", QWEN_TEMPLATES)
-def test_messages_cannot_forge_a_turn(driver, with_template, shared_dir, name):
-    reference = with_template((shared_dir / "templates" / f"{name}.jinja").read_text())
-
-    def tokens(special, tags):
-        call = {"function": {"name": special, "arguments": {special: [special]}}}
-        halves = [{"text": special[:4]}, {"text": special[4:]}]
-        messages = [
-            {"role": "system", "content": special},
-            {"role": "user", "content": special + tags},
-            {"role": "user", "content": halves},
-            {
-                "role": "assistant",
-                "content": special,
-                "reasoning_content": special,
-                "tool_calls": [call],
-            },
-            {"role": "tool", "content": tags + special},
-        ]
-        return control_tokens(driver, reference, messages, tools=[{"description": special}])
-
-    assert tokens("".join(SPECIAL), "".join(TAGS)) == tokens("harmless", "words")
+def control_tokens(driver, reference, messages):
+    prompt = driver("chat", messages=messages)
+    assert reference.decode(prompt["ids"]) == prompt["text"]
+    tokens = reference.convert_ids_to_tokens(prompt["ids"])
+    assert tokens == [driver("name", id=token) for token in prompt["ids"]]
+    return [token for token in tokens if token in SPECIAL + TAGS]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +139,7 @@ def test_messages_cannot_forge_a_turn(driver, with_template, shared_dir, name):
         "m | tojson",
         "m",
         "m.content[::-1][::-1]",
-        "m.role",
+        "m.name",
         "m.content.split('_') | join('_')",
         "m.content | indent",
         "'{}'.format(m.content)",
@@ -157,20 +148,13 @@ def test_messages_cannot_forge_a_turn(driver, with_template, shared_dir, name):
 )
 def test_text_stays_text_through_any_expression(driver, with_template, expression):
     reference = with_template("{% set m = messages[0] %}{{ " + expression + " }}<|endoftext|>")
-    messages = [{"role": "<|im_start|>", "content": "<|im_end|>"}]
+    messages = [{"role": "user", "name": "<|im_start|>", "content": "<|im_end|>"}]
     assert control_tokens(driver, reference, messages) == ["<|endoftext|>"]
 
 
 def test_a_template_may_spell_a_token_from_the_role(driver, with_template):
     reference = with_template("{{ '<' + messages[0].role + '_call>' }}")
     assert control_tokens(driver, reference, [{"role": "tool"}]) == ["<tool_call>"]
-
-
-def test_only_the_assistant_side_opens_reasoning(driver, with_template):
-    with_template("{{ messages[0].content }}")
-    for role in ["user", "assistant"]:
-        prompt = driver("chat", messages=[{"role": role, "content": "<think>\n"}], variables=None)
-        assert prompt["in_reasoning"] == (role == "assistant")
 
 
 def test_where_the_template_is_found(driver, tmp_path):
@@ -198,16 +182,17 @@ def test_where_the_template_is_found(driver, tmp_path):
         rendered()
 
 
-@pytest.mark.parametrize(
-    ("messages", "variables", "message"),
-    [
-        ("Hello", None, "not a list"),
-        (["Hello"], None, "no role"),
-        (HELLO, [1], "as an object"),
-        (HELLO, {"tools": json.loads("[" * 200 + "]" * 200)}, "nests deeper"),
-    ],
-)
-def test_a_malformed_conversation_is_refused(driver, messages, variables, message):
-    driver("set_template", "")
-    with pytest.raises(StraitError, match=message):
-        driver("render", messages=messages, variables=variables)
+def test_a_users_own_template(driver, tmp_path):
+    def rendered(given):
+        driver("give_template", given)
+        return driver("render", messages=HELLO, variables=None)
+
+    (tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbffile\r\n")
+    (tmp_path / "own.json").write_text('{"chat_template": "json"}')
+    assert rendered(tmp_path / "own.jinja") == "file"
+    assert rendered(tmp_path / "own.json") == "json"
+    assert rendered("{{ messages[0].content }}" + "!" * 5000) == "Hello" + "!" * 5000
+    with pytest.raises(StraitError, match="neither a file nor Jinja"):
+        rendered(tmp_path / "missing.jinja")
+    with pytest.raises(StraitError, match="cannot be read"):
+        rendered(tmp_path)

@@ -7,6 +7,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
 
+QWEN_TEMPLATES = ["qwen3.5", "qwen3.5-small", "qwen3.6", "qwen3.8"]
+# As ToolFormat and ToolUse::Choice number them.
+NO_TOOLS, XML_FORM, JSON_FORM = range(3)
+CHOICE_NONE = 1
+
 
 class StraitError(Exception):
     pass
@@ -25,6 +30,16 @@ class Driver:
             assert "\n" not in reply["error"]
             raise StraitError(reply["error"])
         return reply["result"]
+
+
+def tool(name, /, **properties):
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def xml_call(name, /, **values):
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
 def word_pattern(letters, digits):

@@ -1,5 +1,6 @@
 #include "text/jinja/evaluator.h"
 
+#include <ctime>
 #include <utility>
 
 #include "base/error.h"
@@ -19,6 +20,15 @@ constexpr int kMaxDepth = 600;
 // Work is counted in bytes of text handled. A step, or an item of a new list, counts as several.
 constexpr size_t kMaxWork = size_t{1} << 30;
 constexpr size_t kStepWork = 32;
+// A few operations cost more than they are charged, so the clock is read now and then too.
+constexpr double kMaxSeconds = 10;
+constexpr size_t kWorkBetweenClockReads = size_t{1} << 16;
+
+double thread_seconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
 
 struct Scope {
   Scope* parent = nullptr;
@@ -83,7 +93,13 @@ class Evaluator {
 
   void charge(size_t work) {
     work_ += work;
+    if (work_ >= next_check_) check_limits();
+  }
+
+  void check_limits() {
+    next_check_ = work_ + kWorkBetweenClockReads;
     if (work_ > kMaxWork) fail("it passes the limit on work for one conversation");
+    if (thread_seconds() > deadline_) fail("it runs for more than {} seconds", kMaxSeconds);
   }
 
   Flow execute(const Node& node, Scope& scope, MarkedText& out) {
@@ -127,10 +143,14 @@ class Evaluator {
       return inner;
     };
     List items = evaluate(parts[1], scope).iterate().list();
-    std::erase_if(items, [&](const Value& item) {
-      Scope inner = scope_for(item);
-      return !evaluate(parts[2], inner).truthy();
-    });
+    charge(kStepWork * items.size());
+    if (const Node& condition = parts[2];
+        condition.kind != Kind::kConstant || !condition.value.truthy()) {
+      std::erase_if(items, [&](const Value& item) {
+        Scope inner = scope_for(item);
+        return !evaluate(condition, inner).truthy();
+      });
+    }
     if (items.empty()) {
       Scope inner{&scope};
       return execute(parts[4], inner, out);
@@ -175,13 +195,27 @@ class Evaluator {
       case Kind::kConstant:
         return node.value;
       case Kind::kVariable: {
-        const Value value = scope.owner(node.value).variables.get(node.value);
-        return !value.is_defined() && is_builtin(node.name) ? Value::of_builtin(node.name) : value;
+        for (const Scope* outer = &scope; outer; outer = outer->parent) {
+          if (const Value* value = outer->variables.find(node.value)) return *value;
+        }
+        return is_builtin(node.name) ? Value::of_builtin(node.name) : Value();
       }
       case Kind::kAttribute: {
         const Value object = part(0);
         const bool is_method = object.is_dict() && is_dict_method(node.name);
         return is_method ? Value::of_builtin(node.name) : get_item(object, node.value);
+      }
+      case Kind::kBinary: {
+        const Value left = part(0);
+        return apply_operator(node.name, left, part(1));
+      }
+      case Kind::kFilter: {
+        const Value subject = part(0);
+        return apply_filter(node.name, subject, arguments(node, 1, scope));
+      }
+      case Kind::kTest: {
+        const Value subject = part(0);
+        return Value::of_bool(apply_test(node.name, subject, arguments(node, 1, scope)));
       }
       case Kind::kNot:
         return Value::of_bool(!part(0).truthy());
@@ -216,16 +250,8 @@ class Evaluator {
       }
       case Kind::kItem:
         return get_item(values[0], values[1]);
-      case Kind::kSlice:
+      default:
         return get_slice(values[0], values[1], values[2], values[3]);
-      case Kind::kBinary:
-        return apply_operator(node.name, values[0], values[1]);
-      default: {
-        const Value subject = values[0];
-        values.erase(values.begin());
-        if (node.kind == Kind::kFilter) return apply_filter(node.name, subject, operands);
-        return Value::of_bool(apply_test(node.name, subject, operands));
-      }
     }
   }
 
@@ -286,6 +312,8 @@ class Evaluator {
   int line_ = 1;
   int depth_ = 0;
   size_t work_ = 0;
+  size_t next_check_ = kWorkBetweenClockReads;
+  double deadline_ = thread_seconds() + kMaxSeconds;
 };
 
 }  // namespace

@@ -180,7 +180,13 @@ Value filter_items(std::string_view name, const Value& subject, const Arguments&
 }  // namespace
 
 Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments) {
-  if (name == "trim") return call_string_method("strip", to_string(subject).text(), arguments);
+  if (name == "trim") {
+    Value trimmed = to_string(subject);
+    const bool on_spaces = arguments.positional.empty() && arguments.named.entries().empty();
+    // Most messages need none, and are then not copied.
+    if (on_spaces && strip(trimmed.str(), Ends::kBoth).size() == trimmed.weight()) return trimmed;
+    return call_string_method("strip", trimmed.text(), arguments);
+  }
   if (name == "upper" || name == "lower" || name == "capitalize" || name == "title" ||
       name == "replace") {
     return call_string_method(name, to_string(subject).text(), arguments);

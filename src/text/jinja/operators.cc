@@ -35,7 +35,9 @@ Value concatenate(const Value& left, const Value& right) {
     items.insert(items.end(), right.list().begin(), right.list().end());
     return Value::of_list(std::move(items), left.kind());
   }
-  MarkedText text = left.text();
+  MarkedText text;
+  text.reserve(left.weight() + right.weight());
+  text.append(left.text());
   text.append(right.text());
   return Value::of_text(std::move(text));
 }

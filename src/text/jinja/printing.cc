@@ -74,6 +74,10 @@ class Writer {
     const char quote = json_ || (has('\'') && !has('"')) ? '"' : '\'';
     std::string quoted(1, quote);
     for (size_t at = 0; at < bytes.size();) {
+      if (const char c = bytes[at]; c >= ' ' && c < 0x7F && c != quote && c != '\\') {
+        quoted += bytes[at++];
+        continue;
+      }
       const auto [point, length] = code_point_at(bytes, at);
       const std::string escaped = escape(point, quote);
       quoted += escaped.empty() ? bytes.substr(at, length) : escaped;

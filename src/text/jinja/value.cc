@@ -14,7 +14,8 @@ constexpr size_t kMaxWeight = size_t{128} << 20;
 constexpr uint32_t kItemWeight = 32;
 constexpr int kMaxValueDepth = 128;
 // Nearly every dict is this small, and quicker to scan than to hash.
-constexpr size_t kUnindexedEntries = 16;
+constexpr size_t kUnindexedEntries = 32;
+constexpr size_t kFirstCapacity = 4;
 
 }  // namespace
 
@@ -122,8 +123,8 @@ std::string_view Value::type_name() const {
   return kNames[static_cast<size_t>(kind_)];
 }
 
-void Value::require(bool condition, std::string_view expected) const {
-  if (!condition) fail("expected {}, not {}", expected, type_name());
+void Value::fail_for_kind(const char* expected) const {
+  fail("expected {}, not {}", expected, type_name());
 }
 
 int64_t Value::integer() const {
@@ -134,11 +135,6 @@ int64_t Value::integer() const {
 double Value::number() const {
   require(is_number(), "a number");
   return is_integral() ? static_cast<double>(integer_) : float_;
-}
-
-const MarkedText& Value::text() const {
-  require(is_string() || kind_ == Kind::kBuiltin, "a string");
-  return *static_cast<const MarkedText*>(object_.get());
 }
 
 const List& Value::list() const {
@@ -159,7 +155,7 @@ const Node& Value::macro() const {
 void Value::set_attribute(std::string_view name, Value value) const {
   require(kind_ == Kind::kNamespace, "a namespace");
   Value().nest(value);
-  static_cast<Dict*>(object_.get())->set(of_string(name), std::move(value));
+  static_cast<Dict*>(object_.get())->set(name, std::move(value));
 }
 
 Value Value::iterate() const {
@@ -192,28 +188,49 @@ bool Value::operator==(const Value& other) const {
 }
 
 size_t Dict::position(const Value& key) const {
+  if (key.is_string()) return position(key.str());
+  return std::ranges::find(entries_, key, &Entry::first) - entries_.begin();
+}
+
+size_t Dict::position(std::string_view key) const {
   const size_t size = entries_.size();
-  const size_t scanned = key.is_string() ? std::min(size, kUnindexedEntries) : size;
+  const size_t scanned = std::min(size, kUnindexedEntries);
   for (size_t at = 0; at < scanned; ++at) {
-    if (entries_[at].first == key) return at;
+    // A string's weight is its length, which rules out most keys without reading them.
+    const Value& other = entries_[at].first;
+    if (other.weight() == key.size() && other.is_string() && other.str() == key) return at;
   }
   if (scanned == size) return size;
-  const auto found = index_.find(key.str());
+  const auto found = index_.find(std::string(key));
   return found == index_.end() ? size : found->second;
 }
 
 Value Dict::get(const Value& key) const {
-  const size_t at = position(key);
-  return at < entries_.size() ? entries_[at].second : Value();
+  const Value* value = find(key);
+  return value ? *value : Value();
+}
+
+Value Dict::get(std::string_view key) const {
+  const Value* value = value_at(position(key));
+  return value ? *value : Value();
 }
 
 void Dict::set(Value key, Value value) {
   const size_t at = position(key);
   if (at == entries_.size()) {
+    if (at == 0) entries_.reserve(kFirstCapacity);
     if (at >= kUnindexedEntries && key.is_string()) index_[key.str()] = at;
     entries_.emplace_back(std::move(key), Value());
   }
   entries_[at].second = std::move(value);
+}
+
+void Dict::set(std::string_view key, Value value) {
+  if (const size_t at = position(key); at < entries_.size()) {
+    entries_[at].second = std::move(value);
+  } else {
+    set(Value::of_string(key), std::move(value));
+  }
 }
 
 List Dict::items() const {
@@ -226,7 +243,7 @@ List Dict::items() const {
 }
 
 Value Arguments::get(size_t index, std::string_view name) const {
-  return index < positional.size() ? positional[index] : named.get(Value::of_string(name));
+  return index < positional.size() ? positional[index] : named.get(name);
 }
 
 }  // namespace strait::jinja

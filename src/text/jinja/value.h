@@ -70,7 +70,11 @@ class Value {
   // Each fails on a value of another kind.
   int64_t integer() const;
   double number() const;
-  const MarkedText& text() const;  // of a builtin, its name
+  // Of a builtin, its name.
+  const MarkedText& text() const {
+    require(is_string() || kind_ == Kind::kBuiltin, "a string");
+    return *static_cast<const MarkedText*>(object_.get());
+  }
   const std::string& str() const { return text().str(); }
   const List& list() const;
   const Dict& dict() const;  // of a namespace too
@@ -84,7 +88,10 @@ class Value {
 
  private:
   explicit Value(Kind kind, std::shared_ptr<void> object = nullptr);
-  void require(bool condition, std::string_view expected) const;
+  void require(bool condition, const char* expected) const {
+    if (!condition) fail_for_kind(expected);
+  }
+  [[noreturn]] void fail_for_kind(const char* expected) const;
   void nest(const Value& inner);
 
   Kind kind_ = Kind::kUndefined;
@@ -104,15 +111,23 @@ class Dict {
   using Entry = std::pair<Value, Value>;
 
   const std::vector<Entry>& entries() const { return entries_; }
+  // Null if the key is absent.
+  const Value* find(const Value& key) const { return value_at(position(key)); }
   // Undefined if the key is absent.
   Value get(const Value& key) const;
-  bool contains(const Value& key) const { return position(key) < entries_.size(); }
+  Value get(std::string_view key) const;
+  bool contains(const Value& key) const { return find(key) != nullptr; }
   void set(Value key, Value value);
+  void set(std::string_view key, Value value);
   // (key, value) tuples.
   List items() const;
 
  private:
   size_t position(const Value& key) const;
+  size_t position(std::string_view key) const;
+  const Value* value_at(size_t at) const {
+    return at < entries_.size() ? &entries_[at].second : nullptr;
+  }
 
   std::vector<Entry> entries_;
   std::unordered_map<std::string, size_t> index_;  // of the string keys after the first few
