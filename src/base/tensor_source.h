@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/format.h"
 
 namespace strait {
@@ -15,6 +17,17 @@ struct TensorInfo {
   std::vector<int64_t> shape;  // in weights, however the file packs them
   Format format = Format::kFloat;
   bool fp8_input = false;  // the checkpoint asks for W8A8
+};
+
+// A matrix that stays in its file, for a table of which a step needs a few rows. Several threads
+// may use one, and it may outlive its source.
+class MappedRows {
+ public:
+  virtual ~MappedRows() = default;
+
+  // A hint that the row will be read soon.
+  virtual void prefetch(int64_t row) const = 0;
+  virtual void read(int64_t row, std::span<float> values) const = 0;
 };
 
 // The tensors that a checkpoint stores.
@@ -30,6 +43,10 @@ class TensorSource {
   // Copies the tensor's bytes from `offset` on. Several threads may call it at once.
   // A quantised tensor reads as one CodedRow after another, and only in whole rows.
   virtual void read(const std::string& name, int64_t offset, std::span<std::byte> target) const = 0;
+
+  virtual std::unique_ptr<const MappedRows> map(const std::string& name) const {
+    fail("tensor {} cannot be mapped; use another release of the model", name);
+  }
 };
 
 }  // namespace strait

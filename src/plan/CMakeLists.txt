@@ -1,4 +1,4 @@
 add_library(strait_plan STATIC
-  buffers.cc cpu_kernels.cc cuda_kernels.cc ledger.cc ops.cc quantise_inputs.cc recorder.cc schedule.cc step.cc
-  value.cc weight.cc)
+  buffers.cc cpu_kernels.cc cuda_kernels.cc host_table.cc ledger.cc ops.cc quantise_inputs.cc
+  recorder.cc schedule.cc step.cc value.cc weight.cc)
 target_link_libraries(strait_plan PUBLIC strait_base)

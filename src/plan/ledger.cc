@@ -74,17 +74,47 @@ class Bookkeeper {
     return rows_of(plan_.values[value].extent, launch.rows, shape_);
   }
 
+  // The tokens up to a row's own, on average.
+  int64_t visible(const Launch& launch) const {
+    const int64_t each =
+        rows_of(Extent::kRows, launch.rows, shape_) / rows_of(Extent::kSlots, launch.rows, shape_);
+    return shape_.context + (each + 1) / 2;
+  }
+
+  int64_t attended(const Launch& launch, const op::Attend& attend) const {
+    if (attend.blocks == kNoValue) return visible(launch);
+    return std::min(visible(launch), plan_.values[attend.blocks].width * attend.block +
+                                         visible(launch) % attend.block);
+  }
+
   int64_t traffic(const Launch& launch, ValueId id, bool writing) const {
     const Value& value = plan_.values[id];
     const int64_t tokens = rows_of(Extent::kRows, launch.rows, shape_);
     const int64_t sequences = rows_of(Extent::kSlots, launch.rows, shape_);
+    if (const auto* attend = launch.find<op::Attend>();
+        attend && attend->blocks != kNoValue && id == attend->cache) {
+      return tokens * attended(launch, *attend) * value.row_bytes() / kPageTokens;
+    }
+    if (const auto* ngrams = launch.find<op::EmbedNgrams>(); ngrams && id == ngrams->history) {
+      return tokens * (writing ? 1 : ngrams->hash.order()) * size_of(value.dtype);
+    }
+    if (value.reason == WideReason::kIndexerScores) {
+      return tokens * (visible(launch) / launch.find<op::SelectBlocks>()->block) *
+             size_of(value.dtype);
+    }
     if (value.extent == Extent::kPages) {
       return (tokens + (writing ? 0 : sequences * shape_.context)) * value.row_bytes() /
              kPageTokens;
     }
+    const auto of_ring = [&](int ring) {
+      const int64_t kept = sequences * (ring - kMaxShortRows);
+      return (writing ? std::min(tokens, kept) : kept) * value.row_bytes() / ring;
+    };
     if (const auto* conv = launch.find<op::Convolve>(); conv && id == conv->history) {
-      const int64_t kept = sequences * (conv->taps - 1);
-      return (writing ? std::min(tokens, kept) : kept) * value.row_bytes() / conv->ring;
+      return of_ring(conv->ring);
+    }
+    if (const auto* pool = launch.find<op::PoolKeys>(); pool && id == pool->history) {
+      return of_ring(pool->ring);
     }
     if (const auto* delta = launch.find<op::DeltaRule>();
         delta && (id == delta->pending_qkv || id == delta->pending_gates)) {
@@ -103,6 +133,8 @@ class Bookkeeper {
     int64_t bytes = weight.bytes();
     if (const auto* embed = std::get_if<op::Embed>(&op)) {
       bytes = rows(launch, embed->out) * weight.row_bytes();
+    } else if (const auto* ngrams = std::get_if<op::EmbedNgrams>(&op)) {
+      bytes = rows(launch, ngrams->out) * ngrams->hash.heads() * weight.row_bytes();
     } else if (const ValueId experts = experts_of(op); experts != kNoValue) {
       const auto chosen = static_cast<int>(plan_.values[experts].width);
       bytes = std::llround(evenly_routed_experts(weight.groups, chosen, rows(launch, experts))) *
@@ -130,9 +162,12 @@ class Bookkeeper {
       return 2 * rows(launch, experts) * plan_.values[experts].width * matrix.rows * matrix.columns;
     }
     if (const auto* attend = std::get_if<op::Attend>(&op)) {
-      const int64_t tokens = rows(launch, attend->q);
-      const int64_t each = tokens / rows_of(Extent::kSlots, launch.rows, shape_);
-      return 4 * tokens * (shape_.context + (each + 1) / 2) * plan_.values[attend->q].width;
+      return 4 * rows(launch, attend->q) * attended(launch, *attend) *
+             plan_.values[attend->q].width;
+    }
+    if (const auto* select = std::get_if<op::SelectBlocks>(&op)) {
+      return 2 * rows(launch, select->q) * (visible(launch) / select->block) *
+             plan_.values[select->q].width;
     }
     if (const auto* delta = std::get_if<op::DeltaRule>(&op)) {
       return 6 * rows(launch, delta->qkv) * plan_.values[delta->state].width;
@@ -165,7 +200,7 @@ class Bookkeeper {
       const std::vector<int64_t>& offsets = schedule_.weight_offsets;
       const int64_t end = id + 1 < std::ssize(offsets) ? offsets[id + 1] : schedule_.memory.weights;
       LedgerEntry entry{.name = weight.name,
-                        .kind = "weight",
+                        .kind = weight.on_host ? "mapped" : "weight",
                         .dtype = weight.dtype,
                         .format = weight.format,
                         .shape = {weight.groups, weight.rows, weight.columns},

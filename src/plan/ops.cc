@@ -4,6 +4,7 @@ namespace strait {
 namespace {
 
 Operands list(const op::Embed& op) { return {{op.progress}, {op.out, op.history}, {op.table}}; }
+Operands list(const op::EmbedNgrams& op) { return {{op.history}, {op.out}, {op.table}}; }
 Operands list(const op::Norm& op) { return {{op.x}, {op.out}, {op.norm.weight}}; }
 Operands list(const op::Quantise& op) { return {{op.x}, {op.codes, op.scales}, {}}; }
 Operands list(const op::Project& op) {
@@ -15,9 +16,16 @@ Operands list(const op::Project& op) {
 }
 Operands list(const op::SwiGlu& op) { return {{op.gate, op.up}, {op.out}, {}}; }
 Operands list(const op::Add& op) { return {{op.residual, op.update}, {op.out}, {}}; }
+Operands list(const op::Silu& op) { return {{op.x}, {op.out}, {}}; }
+Operands list(const op::Inject& op) { return {{op.streams, op.gates, op.update}, {op.out}, {}}; }
+Operands list(const op::MixStreams& op) { return {{op.streams, op.gates}, {op.out}, {}}; }
+Operands list(const op::GateStreams& op) { return {{op.key, op.query, op.value}, {op.out}, {}}; }
 Operands list(const op::Rotate& op) { return {{op.x}, {op.out}, {op.norm.weight, op.frequencies}}; }
 Operands list(const op::StoreKv& op) { return {{op.k, op.v}, {op.cache}, {}}; }
-Operands list(const op::Attend& op) { return {{op.q, op.cache}, {op.out}, {}}; }
+Operands list(const op::Attend& op) { return {{op.q, op.cache, op.blocks}, {op.out}, {}}; }
+Operands list(const op::PoolKeys& op) { return {{op.x, op.history}, {op.out, op.history}, {}}; }
+Operands list(const op::StoreBlockKeys& op) { return {{op.keys}, {op.cache}, {}}; }
+Operands list(const op::SelectBlocks& op) { return {{op.q, op.cache}, {op.out}, {}}; }
 Operands list(const op::SigmoidGate& op) { return {{op.x, op.gate}, {op.out}, {}}; }
 Operands list(const op::Convolve& op) {
   return {{op.x, op.history}, {op.out, op.history}, {op.weight}};

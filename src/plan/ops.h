@@ -3,6 +3,7 @@
 #include <variant>
 #include <vector>
 
+#include "plan/ngram_hash.h"
 #include "plan/value.h"
 #include "plan/weight.h"
 
@@ -19,6 +20,15 @@ struct Embed {
   ValueId progress;  // a SlotProgress for each slot
 };
 
+// The rows of `table` that each row's latest tokens hash to, side by side. Those tokens are in
+// `history`. These ops come straight after the Embed, so a back end can fetch their rows up front.
+struct EmbedNgrams {
+  WeightId table;
+  NgramHash hash;
+  ValueId history;
+  ValueId out;
+};
+
 // rms(x) * (offset + weight), with rms(x) = x / sqrt(mean(x^2) + epsilon).
 struct NormWeight {
   WeightId weight = kNoWeight;
@@ -26,10 +36,12 @@ struct NormWeight {
   float epsilon = 0;
 };
 
+// On each of `streams` equal parts of a row, with its own part of the weight.
 struct Norm {
   ValueId x;
   NormWeight norm;
   ValueId out;
+  int streams = 1;
 };
 
 // An FP8 copy of x, for products on FP8 tensor cores: in each block of kBlock columns,
@@ -78,6 +90,39 @@ struct Add {
   ValueId out;
 };
 
+// silu(x * factor)
+struct Silu {
+  ValueId x;
+  float factor;
+  ValueId out;
+};
+
+// For each of the n streams that lie side by side in a row:
+//   out[s] = streams[s] + 2 sigmoid(gates[s] / n) update
+// Without `streams` and `gates`, every stream starts as the update.
+struct Inject {
+  ValueId streams;
+  ValueId gates;
+  ValueId update;
+  ValueId out;
+};
+
+// The mean over the streams of streams[s] * sigmoid(gates[s]), element by element.
+struct MixStreams {
+  ValueId streams;
+  ValueId gates;
+  ValueId out;
+};
+
+// For each stream, as wide as `value`, with g = key[s] . query[s] / sqrt(that width):
+//   out[s] = sigmoid(sign(g) sqrt(max(|g|, 1e-6))) value
+struct GateStreams {
+  ValueId key;
+  ValueId query;
+  ValueId value;
+  ValueId out;
+};
+
 // On each head: the norm, if it has a weight; then pair (j, j + P), for each of the P frequencies,
 // turns by the f32 product of position and frequency j, and is multiplied by `magnitude`.
 struct Rotate {
@@ -86,6 +131,37 @@ struct Rotate {
   NormWeight norm;
   WeightId frequencies;
   float magnitude;
+  ValueId out;
+  int lag = 0;  // is taken off the position
+};
+
+// In a row that ends a block of `block` positions, the mean of that block's x; elsewhere 0.
+// `history` is a ring as Convolve's is, for the block - 1 rows before a sequence's first.
+struct PoolKeys {
+  ValueId x;
+  int block;  // divides kPageTokens
+  ValueId history;
+  int ring;
+  ValueId out;
+};
+
+// Writes the key of each row that ends a block to its page, which has one for each block.
+struct StoreBlockKeys {
+  ValueId keys;
+  int block;
+  ValueId cache;
+};
+
+// A row at position p sees (p + 1) / block whole blocks. The score of one is the sum, over the
+// heads of q, of max(q . key, 0). `out` lists the blocks with the highest scores, as many as it is
+// wide, in rising order and padded with kNoBlock. Among equal scores the lower block wins.
+struct SelectBlocks {
+  static constexpr int32_t kNoBlock = -1;
+
+  ValueId q;
+  ValueId cache;
+  int heads;
+  int block;
   ValueId out;
 };
 
@@ -105,6 +181,7 @@ struct StoreKv {
 
 // Causal softmax(q k / sqrt(head_size)) v over the cache. Query head n uses key head
 // n / (heads / kv_heads). A kernel may round the softmax weights to the model dtype.
+// With `blocks`, a row reads only the tokens of those, and any past its last whole block.
 struct Attend {
   ValueId q;
   ValueId cache;
@@ -113,6 +190,8 @@ struct Attend {
   int head_size;
   ValueId out;
   KvScales scales;
+  ValueId blocks = kNoValue;  // from a SelectBlocks
+  int block = 0;
 };
 
 // x * sigmoid(gate)
@@ -122,10 +201,10 @@ struct SigmoidGate {
   ValueId out;
 };
 
-// out[p] = silu(sum_i weight[channel][i] * x[p - (taps - 1) + i]), with x = 0 before position 0.
-// `history` is a ring of `ring` rows of x, indexed by position modulo `ring`. It is long enough
-// that a short sequence's rows never land on the taps - 1 rows before them, so rejecting drafts
-// undoes nothing.
+// out[p] = silu(sum_i weight[channel][i] * x[p - (taps - 1 - i) * dilation]), with x = 0 before
+// position 0. `history` is a ring of `ring` rows of x, indexed by position modulo `ring`. It is
+// long enough that a short sequence's rows never land on the rows that they look back at, so
+// rejecting drafts undoes nothing.
 struct Convolve {
   ValueId x;
   WeightId weight;
@@ -133,6 +212,7 @@ struct Convolve {
   ValueId history;
   int ring;
   ValueId out;
+  int dilation = 1;
 };
 
 // out = (g, beta) for all heads: g = -exp(a_log) * softplus(a + dt_bias), then beta = sigmoid(b).
@@ -183,12 +263,13 @@ struct DeltaRule {
   ValueId out;
 };
 
-// On each head, as wide as the weight: norm(x) * silu(gate).
+// On each head, as wide as the weight: norm(x) * silu(gate), or norm(x) * sigmoid(gate).
 struct GatedNorm {
   ValueId x;
   ValueId gate;
   NormWeight norm;
   ValueId out;
+  bool sigmoid = false;
 };
 
 // The `chosen` highest logits, best first and the lower index first among equals. Their weights are
@@ -251,7 +332,9 @@ namespace strait {
 using Op = std::variant<op::Embed, op::Norm, op::Project, op::SwiGlu, op::Add, op::Rotate,
                         op::StoreKv, op::Attend, op::SigmoidGate, op::Convolve, op::DecayGates,
                         op::DeltaRule, op::GatedNorm, op::Route, op::ExpertsUp, op::ExpertsDown,
-                        op::Combine, op::SelectOutputs, op::Sample, op::Quantise>;
+                        op::Combine, op::SelectOutputs, op::Sample, op::Quantise, op::EmbedNgrams,
+                        op::Silu, op::Inject, op::MixStreams, op::GateStreams, op::PoolKeys,
+                        op::StoreBlockKeys, op::SelectBlocks>;
 
 // What an op touches, leaving out what is absent.
 struct Operands {

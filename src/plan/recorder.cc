@@ -59,9 +59,18 @@ Act Recorder::embed(std::string_view name, Weight table) {
   return Act(out);
 }
 
+Act Recorder::embed_ngrams(std::string_view name, Weight table, NgramHash hash) {
+  const int64_t size = int64_t{hash.heads()} * table.columns;
+  const ValueId out = plan_.add(describe(name, Role::kActivation, Extent::kRows, size));
+  table.on_host = true;
+  plan_.ops.emplace_back(op::EmbedNgrams{store(std::move(table)), std::move(hash), history_, out});
+  return Act(out);
+}
+
 Act Recorder::norm(std::string_view name, Act x, NormSpec norm) {
   const ValueId out = activation(name, x.id_);
-  plan_.ops.emplace_back(op::Norm{x.id_, store(std::move(norm)), out});
+  const int streams = norm.streams;
+  plan_.ops.emplace_back(op::Norm{x.id_, store(std::move(norm)), out, streams});
   return Act(out);
 }
 
@@ -109,28 +118,81 @@ Act Recorder::add(std::string_view name, Act residual, Act update) {
   return Act(out);
 }
 
+Act Recorder::silu(std::string_view name, Act x, float factor) {
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::Silu{x.id_, factor, out});
+  return Act(out);
+}
+
+Act Recorder::open_streams(std::string_view name, Act x, int count) {
+  const ValueId out = activation(name, x.id_, int64_t{count} * width(x.id_));
+  plan_.ops.emplace_back(op::Inject{kNoValue, kNoValue, x.id_, out});
+  return Act(out);
+}
+
+Act Recorder::inject(std::string_view name, Act streams, Act gates, Act update) {
+  const ValueId out = activation(name, streams.id_);
+  plan_.ops.emplace_back(op::Inject{streams.id_, gates.id_, update.id_, out});
+  return Act(out);
+}
+
+Act Recorder::mix_streams(std::string_view name, Act streams, Act gates, int count) {
+  const ValueId out = activation(name, streams.id_, width(streams.id_) / count);
+  plan_.ops.emplace_back(op::MixStreams{streams.id_, gates.id_, out});
+  return Act(out);
+}
+
+Act Recorder::gate_streams(std::string_view name, Act key, Act query, Act value) {
+  const ValueId out = activation(name, query.id_);
+  plan_.ops.emplace_back(op::GateStreams{key.id_, query.id_, value.id_, out});
+  return Act(out);
+}
+
 Act Recorder::rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
-                     const RotarySpec& rotary) {
+                     const RotarySpec& rotary, int lag) {
   const WeightId frequencies = store(Weight{.name = "rotary_frequencies",
                                             .dtype = DType::kF32,
                                             .columns = static_cast<int>(rotary.frequencies.size()),
                                             .computed = rotary.frequencies});
   const ValueId out = activation(name, x.id_);
   plan_.ops.emplace_back(op::Rotate{x.id_, head_size, norm ? store(*norm) : op::NormWeight{},
-                                    frequencies, rotary.magnitude, out});
+                                    frequencies, rotary.magnitude, out, lag});
   return Act(out);
 }
 
-Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size,
-                     op::KvScales scales) {
+Act Recorder::pool_keys(std::string_view name, Act x, int block) {
+  const int ring = block - 1 + kMaxShortRows;
+  const ValueId history = history_of(name, "open_block", x.id_, ring);
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::PoolKeys{x.id_, block, history, ring, out});
+  return Act(out);
+}
+
+BlockChoice Recorder::select_blocks(std::string_view name, Act q, Act keys, int block, int count) {
+  if (kPageTokens % block != 0) {
+    fail("the indexer's blocks of {} tokens do not divide a page of {}; use another model", block,
+         kPageTokens);
+  }
+  const ValueId cache = plan_.add(describe("indexer.cache", Role::kKvCache, Extent::kPages,
+                                           int64_t{kPageTokens} / block * width(keys.id_)));
+  const ValueId out = indices(name, count);
+  plan_.ops.emplace_back(op::StoreBlockKeys{keys.id_, block, cache});
+  plan_.ops.emplace_back(
+      op::SelectBlocks{q.id_, cache, width(q.id_) / width(keys.id_), block, out});
+  return {Indices(out), block};
+}
+
+Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales,
+                     std::optional<BlockChoice> choice) {
   const int64_t page = int64_t{2} * kPageTokens * width(k.id_);
   const ValueId cache = plan_.add(describe("attn.cache", Role::kKvCache, Extent::kPages, page));
   plan_.values[cache].dtype = kv_dtype_;
   if (kv_dtype_ != DType::kFP8) scales = {};
   const ValueId out = activation(name, q.id_);
   plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, cache, scales});
-  plan_.ops.emplace_back(op::Attend{q.id_, cache, width(q.id_) / head_size,
-                                    width(k.id_) / head_size, head_size, out, scales});
+  plan_.ops.emplace_back(
+      op::Attend{q.id_, cache, width(q.id_) / head_size, width(k.id_) / head_size, head_size, out,
+                 scales, choice ? choice->blocks.id_ : kNoValue, choice ? choice->block : 0});
   return Act(out);
 }
 
@@ -140,13 +202,13 @@ Act Recorder::sigmoid_gate(std::string_view name, Act x, Act gate) {
   return Act(out);
 }
 
-Act Recorder::convolve(std::string_view name, Act x, Weight weight) {
+Act Recorder::convolve(std::string_view name, Act x, Weight weight, int dilation) {
   const int taps = weight.columns / width(x.id_);
-  const int ring = taps - 1 + kMaxShortRows;
-  const ValueId history = plan_.add(
-      describe("gdn.conv_history", Role::kState, Extent::kSlots, int64_t{ring} * width(x.id_)));
+  const int ring = (taps - 1) * dilation + kMaxShortRows;
+  const ValueId history = history_of(name, "conv_history", x.id_, ring);
   const ValueId out = activation(name, x.id_);
-  plan_.ops.emplace_back(op::Convolve{x.id_, store(std::move(weight)), taps, history, ring, out});
+  plan_.ops.emplace_back(
+      op::Convolve{x.id_, store(std::move(weight)), taps, history, ring, out, dilation});
   return Act(out);
 }
 
@@ -175,16 +237,14 @@ Act Recorder::delta_rule(std::string_view name, Act qkv, Wide gates, const op::D
   return Act(op.out);
 }
 
-Act Recorder::gated_norm(std::string_view name, Act x, Act gate, NormSpec norm) {
+Act Recorder::gated_norm(std::string_view name, Act x, Act gate, NormSpec norm, bool sigmoid) {
   const ValueId out = activation(name, x.id_);
-  plan_.ops.emplace_back(op::GatedNorm{x.id_, gate.id_, store(std::move(norm)), out});
+  plan_.ops.emplace_back(op::GatedNorm{x.id_, gate.id_, store(std::move(norm)), out, sigmoid});
   return Act(out);
 }
 
 Routing Recorder::route(Act logits, int chosen, bool renormalise) {
-  Value ids = describe("moe.experts", Role::kIndex, Extent::kRows, chosen);
-  ids.dtype = DType::kI32;
-  const ValueId experts = plan_.add(ids);
+  const ValueId experts = indices("moe.experts", chosen);
   const ValueId weights =
       wide("moe.weights", Role::kWide, Extent::kRows, chosen, WideReason::kRouterWeights);
   plan_.ops.emplace_back(op::Route{logits.id_, chosen, renormalise, experts, weights});
@@ -250,6 +310,18 @@ ValueId Recorder::wide(std::string_view name, Role role, Extent extent, int64_t 
   value.dtype = DType::kF32;
   value.reason = reason;
   return plan_.add(value);
+}
+
+ValueId Recorder::indices(std::string_view name, int width) {
+  Value value = describe(name, Role::kIndex, Extent::kRows, width);
+  value.dtype = DType::kI32;
+  return plan_.add(value);
+}
+
+// Named for the block of the result `name`: "gdn.mixed" has a "gdn.conv_history".
+ValueId Recorder::history_of(std::string_view name, std::string_view kind, ValueId x, int ring) {
+  return plan_.add(describe(fmt::format("{}{}", name.substr(0, name.rfind('.') + 1), kind),
+                            Role::kState, Extent::kSlots, int64_t{ring} * width(x)));
 }
 
 int Recorder::width(ValueId value) const { return static_cast<int>(plan_.values[value].width); }

@@ -28,6 +28,7 @@ struct NormSpec {
   Weight weight;
   float offset;
   float epsilon;
+  int streams = 1;  // parts of the row that are normalised apart
 };
 
 struct RotarySpec {
@@ -47,6 +48,12 @@ struct Routing {
   Wide weights;
 };
 
+// The blocks of `block` tokens that each row attends to.
+struct BlockChoice {
+  Indices blocks;
+  int block;
+};
+
 struct SharedExpert {
   Act output;
   Act gate;
@@ -63,22 +70,32 @@ class Recorder {
   void set_scope(std::string scope) { scope_ = std::move(scope); }
 
   Act embed(std::string_view name, Weight table);
+  Act embed_ngrams(std::string_view name, Weight table, NgramHash hash);
   Act norm(std::string_view name, Act x, NormSpec norm);
   Act project(Act x, Linear linear);
   std::vector<Act> project_merged(Act x, std::vector<Linear> parts);
   Act swiglu(std::string_view name, Act gate, Act up);
   Act add(std::string_view name, Act residual, Act update);
 
+  Act silu(std::string_view name, Act x, float factor);
+  Act open_streams(std::string_view name, Act x, int count);
+  Act inject(std::string_view name, Act streams, Act gates, Act update);
+  Act mix_streams(std::string_view name, Act streams, Act gates, int count);
+  Act gate_streams(std::string_view name, Act key, Act query, Act value);
+
   Act rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
-             const RotarySpec& rotary);
-  Act attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales = {});
+             const RotarySpec& rotary, int lag = 0);
+  Act pool_keys(std::string_view name, Act x, int block);
+  BlockChoice select_blocks(std::string_view name, Act q, Act keys, int block, int count);
+  Act attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales = {},
+             std::optional<BlockChoice> choice = std::nullopt);
   Act sigmoid_gate(std::string_view name, Act x, Act gate);
 
   // `weight` is one row: every tap of the first channel, then of the second, and so on.
-  Act convolve(std::string_view name, Act x, Weight weight);
+  Act convolve(std::string_view name, Act x, Weight weight, int dilation = 1);
   Wide decay_gates(std::string_view name, Act a, Act b, Weight a_log, Weight dt_bias);
   Act delta_rule(std::string_view name, Act qkv, Wide gates, const op::DeltaShape& shape);
-  Act gated_norm(std::string_view name, Act x, Act gate, NormSpec norm);
+  Act gated_norm(std::string_view name, Act x, Act gate, NormSpec norm, bool sigmoid = false);
 
   Routing route(Act logits, int chosen, bool renormalise);
   Act experts_up(std::string_view name, Act x, Indices experts, Weight gate_up);
@@ -96,6 +113,8 @@ class Recorder {
   ValueId activation(std::string_view name, ValueId like, int64_t width);
   ValueId activation(std::string_view name, ValueId like);
   ValueId wide(std::string_view name, Role role, Extent extent, int64_t width, WideReason reason);
+  ValueId indices(std::string_view name, int width);
+  ValueId history_of(std::string_view name, std::string_view kind, ValueId x, int ring);
   int width(ValueId value) const;
   WeightId store(Weight weight);
   WeightId store_matrix(Weight weight);

@@ -116,7 +116,8 @@ Schedule make_schedule(Plan plan, const ScheduleOptions& options) {
   schedule.programs = (cpu ? choose_cpu_kernels : choose_cuda_kernels)(schedule.plan, options);
 
   for (const Weight& weight : schedule.plan.weights) {
-    const int64_t bytes = (cpu ? cpu_weight_bytes : cuda_weight_bytes)(weight);
+    const int64_t bytes = weight.on_host ? 0 : (cpu ? cpu_weight_bytes : cuda_weight_bytes)(weight);
+    if (weight.on_host) schedule.memory.mapped += weight.bytes();
     schedule.weight_offsets.push_back(append(schedule.memory.weights, bytes));
   }
   std::vector<int64_t> cache_offsets;

@@ -41,6 +41,8 @@ struct Memory {
   int64_t cache = 0;  // pages and slots
   int64_t arena = 0;  // values that live within a step; they share bytes by lifetime
 
+  int64_t mapped = 0;  // tables that stay in their files, which the total leaves out
+
   int64_t total() const { return weights + cache + arena; }
 };
 

@@ -12,6 +12,8 @@ std::string_view explain(WideReason reason) {
       return "decay gates: their errors multiply along the sequence";
     case WideReason::kRouterWeights:
       return "router weights: a softmax of a few numbers a token";
+    case WideReason::kIndexerScores:
+      return "indexer scores: 16 bits would tie the blocks at the cut";
     case WideReason::kLogits:
       return "logits: 16 bits would tie the best tokens";
     case WideReason::kSplitSums:

@@ -31,6 +31,7 @@ enum class WideReason : uint8_t {
   kRecurrentState,
   kDecayGates,
   kRouterWeights,
+  kIndexerScores,
   kLogits,
   kSplitSums,
   kThreadTile,

@@ -44,6 +44,8 @@ struct Weight {
 
   // Set by the recorder. Whether a product reads it, which decides how a back end lays it out.
   bool is_matrix = false;
+  // Set by the recorder. It takes no room in a back end, which reads it through a HostTable.
+  bool on_host = false;
 
   // Only a matrix or an embedding table can be quantised, and its `dtype` then means nothing.
   Format format = Format::kFloat;

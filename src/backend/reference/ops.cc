@@ -29,8 +29,8 @@ void Reference::pair_up(ValueId a, ValueId b, ValueId out, float (*combine)(floa
   std::ranges::transform(values_[a].data, values_[b].data, make(out).data.begin(), combine);
 }
 
-void Reference::normalise(std::span<float> x, const op::NormWeight& norm) {
-  const std::vector<float>& weights = weight(norm.weight).data;
+void Reference::normalise(std::span<float> x, const op::NormWeight& norm, int part) {
+  const Floats weights = piece(Floats(weight(norm.weight).data), part, std::ssize(x));
   const float scale = 1 / std::sqrt(dot(x, x) / static_cast<float>(x.size()) + norm.epsilon);
   for (size_t i = 0; i < x.size(); ++i) x[i] = x[i] * scale * (norm.offset + weights[i]);
 }
@@ -46,7 +46,10 @@ void Reference::run(const op::Embed& op) {
 
 void Reference::run(const op::Norm& op) {
   Table& out = values_[op.out] = values_[op.x];
-  for (int64_t r = 0; r < out.rows; ++r) normalise(out[r], op.norm);
+  for (int64_t r = 0; r < out.rows; ++r) {
+    for (int s = 0; s < op.streams; ++s)
+      normalise(piece(out[r], s, out.width / op.streams), op.norm, s);
+  }
 }
 
 void Reference::run(const op::Quantise& op) {
@@ -111,7 +114,7 @@ void Reference::run(const op::Rotate& op) {
       const std::span<float> head = piece(out[r], n, op.head_size);
       if (op.norm.weight != kNoWeight) normalise(head, op.norm);
       for (size_t j = 0; j < pairs; ++j) {
-        const float angle = static_cast<float>(rows_[r].position) * frequencies[j];
+        const float angle = static_cast<float>(rows_[r].position - op.lag) * frequencies[j];
         const float first = head[j];
         const float second = head[j + pairs];
         head[j] = (first * std::cos(angle) - second * std::sin(angle)) * op.magnitude;
@@ -142,11 +145,12 @@ void Reference::run(const op::Attend& op) {
     const int64_t r = index % out.rows;
     const int64_t head = index / out.rows;
     const int64_t kv_head = head / (op.heads / op.kv_heads);
+    const std::vector<int> positions = attended_positions(op, r);
     const auto cached = [&](int p) -> const KeyValue& {
-      return cache[place(rows_[r].sequence, p)];
+      return cache[place(rows_[r].sequence, positions[p])];
     };
     const Floats query = piece(values_[op.q][r], head, size);
-    std::vector<float> weights(rows_[r].position + 1);
+    std::vector<float> weights(positions.size());
     for (int p = 0; p < std::ssize(weights); ++p) {
       weights[p] = dot(query, piece(Floats(cached(p).key), kv_head, size)) /
                    std::sqrt(static_cast<float>(size));
@@ -162,13 +166,13 @@ void Reference::run(const op::Attend& op) {
 void Reference::run(const op::Convolve& op) {
   const std::vector<float>& weights = weight(op.weight).data;
   Table& out = make(op.out);
-  // The state is the latest `taps` rows of x, oldest first.
-  scan(op.history, op.taps * out.width, [&](int r, State& window) {
+  // The state is the rows of x from the first tap to the last.
+  scan(op.history, ((op.taps - 1) * op.dilation + 1) * out.width, [&](int r, State& window) {
     std::ranges::copy(values_[op.x][r], std::shift_left(window.begin(), window.end(), out.width));
     for (int64_t channel = 0; channel < out.width; ++channel) {
       float sum = 0;
       for (int i = 0; i < op.taps; ++i) {
-        sum += weights[channel * op.taps + i] * window[i * out.width + channel];
+        sum += weights[channel * op.taps + i] * window[i * op.dilation * out.width + channel];
       }
       out[r][channel] = silu(sum);
     }
@@ -223,7 +227,8 @@ void Reference::run(const op::GatedNorm& op) {
   for (int64_t n = 0; n < std::ssize(out) / size; ++n) {
     normalise(piece(std::span(out), n, size), op.norm);
   }
-  for (size_t i = 0; i < out.size(); ++i) out[i] *= silu(values_[op.gate].data[i]);
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] *= (op.sigmoid ? sigmoid : silu)(values_[op.gate].data[i]);
 }
 
 void Reference::run(const op::Route& op) {

@@ -42,6 +42,8 @@ class Reference {
   const Row& row(int64_t index) const { return rows_[index]; }
   const Row& output(int64_t index) const { return rows_[output_rows_[index]]; }
   std::vector<int32_t> history(const Row& row) const;
+  // For each whole block that a row sees.
+  std::vector<float> block_scores(const op::SelectBlocks& op, int64_t row) const;
 
  private:
   using State = std::vector<float>;
@@ -51,7 +53,15 @@ class Reference {
   };
 
   void run(const op::Embed& op);
+  void run(const op::EmbedNgrams& op);
   void run(const op::Norm& op);
+  void run(const op::Silu& op);
+  void run(const op::Inject& op);
+  void run(const op::MixStreams& op);
+  void run(const op::GateStreams& op);
+  void run(const op::PoolKeys& op);
+  void run(const op::StoreBlockKeys& op);
+  void run(const op::SelectBlocks& op);
   void run(const op::Quantise& op);
   void run(const op::Project& op);
   void run(const op::SwiGlu& op);
@@ -82,7 +92,8 @@ class Reference {
   Table read(WeightId id, int64_t first, int64_t count) const;
   const Table& weight(WeightId id, int group = 0);
   Table product(WeightId matrix, int group, Table x);
-  void normalise(std::span<float> x, const op::NormWeight& norm);
+  void normalise(std::span<float> x, const op::NormWeight& norm, int part = 0);
+  std::vector<int> attended_positions(const op::Attend& op, int64_t row) const;
 
   // For each choice of each row, the chosen expert's matrix times `input(row, choice)`.
   Table multiply_experts(WeightId matrix, const Table& experts,
