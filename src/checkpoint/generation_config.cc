@@ -62,4 +62,10 @@ GenerationConfig read_generation_config(const std::filesystem::path& path) {
   return config;
 }
 
+GenerationConfig read_sampling_defaults(const std::filesystem::path& folder) {
+  GenerationConfig config;
+  read_sampling(JsonObject::read(folder / "generation_config.json"), config);
+  return config;
+}
+
 }  // namespace strait

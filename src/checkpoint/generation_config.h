@@ -26,4 +26,7 @@ struct GenerationConfig {
 // `path` is as for config_file(). A generation_config.json beside the config is optional.
 GenerationConfig read_generation_config(const std::filesystem::path& path);
 
+// Only what the generation_config.json in `folder` says of sampling.
+GenerationConfig read_sampling_defaults(const std::filesystem::path& folder);
+
 }  // namespace strait

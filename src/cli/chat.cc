@@ -1,15 +1,21 @@
 #include <csignal>
 #include <utility>
 
-#include "base/error.h"
+#include "base/refusal.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/line_reader.h"
 #include "cli/report.h"
 #include "cli/stream.h"
+#include "engine/prepared_query.h"
 
 namespace strait {
 namespace {
+
+using Reason = event::Finished::Reason;
+
+// A turn that was stopped may not have left the queue when the next one comes.
+constexpr int kMostWaiting = INT32_MAX;
 
 volatile std::sig_atomic_t interrupted = 0;
 
@@ -25,72 +31,75 @@ std::string describe_rates(const StreamedReply& reply) {
   if (reply.tokens > 1) {
     text += fmt::format(", {:.1f} tok/s", (reply.tokens - 1) / reply.decode_seconds);
   }
-  return text + fmt::format("; prompt: {} new and {} cached, {:.2f} s]\n", reply.prefill_rows,
-                            reply.reused_tokens, reply.prefill_seconds);
+  return text + fmt::format("; prompt: {} new and {} cached, {:.2f} s]\n",
+                            reply.prompt_tokens - reply.cached_tokens, reply.cached_tokens,
+                            reply.prefill_seconds);
 }
 
 class Chat {
  public:
-  Chat(TextModel& model, Engine& engine, const ChatArguments& arguments)
-      : model_(model), engine_(engine), arguments_(arguments) {
+  Chat(const TextModel& model, Engine& engine, const ChatArguments& arguments)
+      : model_(model),
+        arguments_(arguments),
+        context_(engine.schedule().options.limits.context),
+        service_(model, engine, kMostWaiting) {
     clear();
   }
 
-  void clear() {
-    messages_.clear();
-    if (arguments_.system) messages_.push_back({"system", *arguments_.system});
-  }
+  void clear() { conversation_ = begin_conversation(arguments_.system, arguments_.reply); }
 
   // False if the message is refused. The conversation is then as it was.
-  bool say(std::string message) {
+  bool say(std::string_view message) {
     interrupted = 0;
-    messages_.push_back({"user", std::move(message)});
-    std::optional<TextRequest> turn;
+    Conversation turn = conversation_;
+    add_message(turn, "user", message);
+    StreamedReply reply;
     try {
-      turn = next_turn();
-    } catch (const Error& refusal) {
-      messages_.pop_back();
-      print_error(refusal.what());
+      reply =
+          stream_reply(service_, make_query(turn, arguments_.reply), {.interrupted = &interrupted});
+    } catch (const Error& error) {
+      if (service_.fault()) throw;
+      print_error(explain(error, turn));
       return false;
     }
 
-    StreamedReply reply = stream_reply(engine_, std::move(*turn), {.interrupted = &interrupted});
     if (reply.tokens == 0) {
-      messages_.pop_back();
       print_dim("[stopped before the reply began; the message is left out]\n");
       return true;
     }
-    if (reply.finish == Finish::kContextFull) {
-      print_error(fmt::format(
-          "the reply was cut off, since the context of {} tokens is full; /clear starts afresh",
-          context()));
-    }
-    if (reply.finish == Finish::kMaxTokens) print_dim("[cut off by --max-tokens] ");
-    if (reply.finish == Finish::kNotYet && interrupted != 0) print_dim("[stopped] ");
-    print_dim(describe_rates(reply));
-    messages_.push_back(
-        {"assistant", std::move(reply.text.answer), std::move(reply.text.reasoning)});
+    report(reply);
+    add_message(turn, "assistant", reply.answer);
+    if (!reply.reasoning.empty()) turn.messages.back()["reasoning_content"] = reply.reasoning;
+    conversation_ = std::move(turn);
     return true;
   }
 
  private:
-  int context() const { return engine_.schedule().options.limits.context; }
-
-  TextRequest next_turn() {
-    TextRequest turn = model_.take_turn(messages_, arguments_.reply);
-    if (std::ssize(turn.request.prompt) >= context()) {
-      fail(
-          "the message is too long: with it the chat has {} tokens and the context holds {}; send "
-          "a shorter one, or /clear to start afresh",
-          turn.request.prompt.size(), context());
-    }
-    return turn;
+  std::string explain(const Error& error, const Conversation& turn) const {
+    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+    if (refusal == nullptr || refusal->kind() != Refusal::Kind::kPromptTooLong) return error.what();
+    return fmt::format(
+        "the message is too long: with it the chat has {} tokens and the context holds {}; send a "
+        "shorter one, or /clear to start afresh",
+        model_.encode(turn).ids.size(), context_);
   }
 
-  TextModel& model_;
-  Engine& engine_;
+  void report(const StreamedReply& reply) const {
+    if (reply.reason == Reason::kContextFull) {
+      print_error(fmt::format(
+          "the reply was cut off, since the context of {} tokens is full; /clear starts afresh",
+          context_));
+    }
+    if (reply.reason == Reason::kMaxTokens) print_dim("[cut off by --max-tokens] ");
+    if (!reply.reason) print_dim("[stopped] ");
+    print_dim(describe_rates(reply));
+  }
+
+  const TextModel& model_;
   const ChatArguments& arguments_;
-  std::vector<ChatMessage> messages_;
+  int context_;
+  Service service_;
+  Conversation conversation_;
 };
 
 }  // namespace
@@ -98,12 +107,13 @@ class Chat {
 int run_chat(ChatArguments arguments) {
   arguments.engine.prefix_caching = true;
   const ModelFiles files = open_model(arguments.model, arguments.engine);
-  TextModel model(files);
+  const TextModel model(files, {.greedy_by_default = true});
+  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   // A trial turn, so that a bad option or template shows before the weights load.
-  const ChatMessage trial{"user", arguments.system.value_or("")};
-  model.answer({&trial, 1}, arguments.reply);
-  Engine engine(prepare_schedule(files.config, files.tensors.get(), arguments.engine),
-                files.weights(), arguments.engine);
+  Conversation trial = begin_conversation(arguments.system, arguments.reply);
+  add_message(trial, "user", "");
+  prepare_query(make_query(trial, arguments.reply), model, schedule);
+  Engine engine(std::move(schedule), files.weights(), arguments.engine);
 
   LineReader reader;
   if (reader.interactive()) {
@@ -121,7 +131,7 @@ int run_chat(ChatArguments arguments) {
       chat.clear();
     } else if (line->find_first_not_of(" \t\n") != std::string::npos) {
       // A script's later lines would be answered as if the refused one had been heard.
-      if (!chat.say(std::move(*line)) && !reader.interactive()) return 1;
+      if (!chat.say(*line) && !reader.interactive()) return 1;
       if (reader.interactive()) print_aside("\n");
     }
   }

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "cli/reply_options.h"
 #include "engine/model_files.h"
 #include "engine/sizing.h"
-#include "engine/text_model.h"
 
 // Each command's arguments, as main.cc parses them, and its entry point, which gives the exit code.
 namespace strait {

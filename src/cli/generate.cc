@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/stream.h"
+#include "engine/prepared_query.h"
 
 namespace strait {
 namespace {
@@ -16,36 +17,35 @@ std::string read_prompt(const GenerateArguments& arguments) {
   return prompt;
 }
 
-TextRequest make_request(const ModelFiles& files, const GenerateArguments& arguments,
-                         const std::string& prompt) {
-  TextModel model(files);
-  if (arguments.raw) return model.continue_text(prompt, arguments.reply);
+Prompt make_prompt(const TextModel& model, const GenerateArguments& arguments, std::string text) {
+  if (arguments.raw) return TextPrompt{std::move(text)};
   if (!arguments.system && !model.has_chat_template()) {
     // A chat model that has lost its template looks like a base model.
     print_dim("[the model has no chat template, so the text is continued as with --raw]\n");
-    return model.continue_text(prompt, arguments.reply);
+    return TextPrompt{std::move(text)};
   }
-  std::vector<ChatMessage> messages;
-  if (arguments.system) messages.push_back({"system", *arguments.system});
-  messages.push_back({"user", prompt});
-  return model.answer(messages, arguments.reply);
+  Conversation conversation = begin_conversation(arguments.system, arguments.reply);
+  add_message(conversation, "user", text);
+  return conversation;
 }
 
 }  // namespace
 
 int run_generate(const GenerateArguments& arguments) {
-  const std::string prompt = read_prompt(arguments);
+  std::string prompt = read_prompt(arguments);
   if (prompt.empty()) fail("the prompt is empty; give --prompt, or pipe one in");
   const ModelFiles files = open_model(arguments.model, arguments.engine);
-  TextRequest request = make_request(files, arguments, prompt);
+  const TextModel model(files, {.greedy_by_default = true});
+  const Query query = make_query(make_prompt(model, arguments, std::move(prompt)), arguments.reply);
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   const int context = schedule.options.limits.context;
-  check_request(request.request, context, files.config.vocabulary);
+  prepare_query(query, model, schedule);  // so that a refusal shows before the weights load
 
-  Engine engine(std::move(schedule), files.weights());
+  Engine engine(std::move(schedule), files.weights(), arguments.engine);
+  Service service(model, engine, /*max_waiting=*/1);
   const StreamedReply reply =
-      stream_reply(engine, std::move(request), {.defuse_answer = isatty(STDOUT_FILENO) != 0});
-  if (reply.finish == Finish::kContextFull) {
+      stream_reply(service, query, {.defuse_answer = isatty(STDOUT_FILENO) != 0});
+  if (reply.reason == event::Finished::Reason::kContextFull) {
     print_error(fmt::format(
         "the reply was cut off, since the context of {} tokens is full; shorten the prompt, or "
         "raise --max-model-len if the model allows",

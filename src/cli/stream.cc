@@ -1,6 +1,8 @@
 #include "cli/stream.h"
 
 #include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <utility>
 
 #include "cli/console.h"
@@ -8,64 +10,102 @@
 namespace strait {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+class Doorbell {
+ public:
+  void ring() {
+    const std::scoped_lock lock(mutex_);
+    rung_ = true;
+    ringing_.notify_one();
+  }
+
+  // Gives up after a moment, since a signal handler cannot ring.
+  void wait() {
+    std::unique_lock lock(mutex_);
+    ringing_.wait_for(lock, std::chrono::milliseconds(20), [&] { return rung_; });
+    rung_ = false;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ringing_;
+  bool rung_ = false;
+};
+
 class ReplyPrinter {
  public:
   explicit ReplyPrinter(bool defuse_answer) : defuse_answer_(defuse_answer) {}
 
-  void print(const ReplyText& piece) {
-    if (!piece.reasoning.empty()) {
-      print_dim((all_.reasoning.empty() ? "[thinking]\n" : "") + piece.reasoning);
-      all_.reasoning += piece.reasoning;
-    }
-    if (!piece.answer.empty()) {
+  void operator()(const event::Started& started) {
+    reply_.prompt_tokens = static_cast<int>(started.prompt->size());
+    reply_.cached_tokens = started.cached_tokens;
+  }
+
+  void operator()(const event::Token& /*token*/) {
+    const std::chrono::duration<double> elapsed = Clock::now() - start_;
+    if (++reply_.tokens == 1) reply_.prefill_seconds = elapsed.count();
+    reply_.decode_seconds = elapsed.count() - reply_.prefill_seconds;
+  }
+
+  // Without tools there are no calls.
+  void operator()(const ReplyPiece& piece) {
+    if (piece.kind == ReplyPiece::Kind::kReasoning) {
+      print_dim((reply_.reasoning.empty() ? "[thinking]\n" : "") + piece.text);
+      reply_.reasoning += piece.text;
+    } else {
       close_reasoning();
-      print_out(defuse_answer_ ? defuse_controls(piece.answer) : piece.answer);
-      all_.answer += piece.answer;
+      print_out(defuse_answer_ ? defuse_controls(piece.text) : piece.text);
+      reply_.answer += piece.text;
     }
   }
 
-  ReplyText finish() && {
+  void operator()(const event::Finished& finished) { reply_.reason = finished.reason; }
+
+  StreamedReply finish() && {
     close_reasoning();
-    if (!all_.answer.ends_with('\n')) print_out("\n");
-    return std::move(all_);
+    if (!reply_.answer.ends_with('\n')) print_out("\n");
+    return std::move(reply_);
   }
 
  private:
   void close_reasoning() const {
-    if (!all_.reasoning.empty() && all_.answer.empty()) print_dim("\n[end of thinking]\n");
+    if (!reply_.reasoning.empty() && reply_.answer.empty()) print_dim("\n[end of thinking]\n");
   }
 
   bool defuse_answer_;
-  ReplyText all_;
+  Clock::time_point start_ = Clock::now();
+  StreamedReply reply_;
 };
 
 }  // namespace
 
-StreamedReply stream_reply(Engine& engine, TextRequest request, const StreamOptions& options) {
-  const auto start = std::chrono::steady_clock::now();
-  const SchedulerCounts before = engine.scheduler().counts();
-  const RequestId id = engine.add(std::move(request.request));
-  Reply& reply = request.reply;
+Query make_query(Prompt prompt, const ReplyOptions& options) {
+  Query query{.generation = options.generation, .seed = options.seed, .stops = options.stops};
+  query.prompts.push_back(std::move(prompt));
+  return query;
+}
+
+Conversation begin_conversation(const std::optional<std::string>& system,
+                                const ReplyOptions& options) {
+  Conversation conversation{.thinking = options.thinking};
+  if (system) add_message(conversation, "system", *system);
+  return conversation;
+}
+
+void add_message(Conversation& conversation, std::string_view role, std::string_view content) {
+  conversation.messages.push_back({{"role", role}, {"content", content}});
+}
+
+StreamedReply stream_reply(Service& service, const Query& query, const StreamOptions& options) {
   ReplyPrinter printer(options.defuse_answer);
-  StreamedReply streamed;
-  while (!engine.idle()) {
-    for (const TokenEvent& event : engine.step()) {
-      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      if (++streamed.tokens == 1) streamed.prefill_seconds = elapsed.count();
-      streamed.decode_seconds = elapsed.count() - streamed.prefill_seconds;
-      printer.print(reply.push(event));
-      if (reply.stopped()) break;
-      streamed.finish = event.finish;
-    }
-    if (reply.stopped() || (options.interrupted != nullptr && *options.interrupted != 0)) {
-      engine.cancel(id);
-    }
+  Doorbell bell;
+  const std::unique_ptr<Generation> generation = service.submit(query, [&] { bell.ring(); });
+  while (!generation->done() && (options.interrupted == nullptr || *options.interrupted == 0)) {
+    bell.wait();
+    for (const Event& event : generation->poll()) std::visit(printer, event.what);
   }
-  printer.print(reply.finish());
-  streamed.text = std::move(printer).finish();
-  streamed.prefill_rows = engine.scheduler().counts().prefill_rows - before.prefill_rows;
-  streamed.reused_tokens = engine.scheduler().counts().cached_tokens - before.cached_tokens;
-  return streamed;
+  return std::move(printer).finish();
 }
 
 }  // namespace strait

@@ -1,11 +1,19 @@
 #pragma once
 
 #include <csignal>
+#include <optional>
+#include <string>
 
-#include "engine/engine.h"
-#include "engine/text_model.h"
+#include "cli/reply_options.h"
+#include "engine/service.h"
 
 namespace strait {
+
+Query make_query(Prompt prompt, const ReplyOptions& options);
+// With the system message, if there is one, and no other.
+Conversation begin_conversation(const std::optional<std::string>& system,
+                                const ReplyOptions& options);
+void add_message(Conversation& conversation, std::string_view role, std::string_view content);
 
 struct StreamOptions {
   bool defuse_answer = true;  // reasoning always is
@@ -13,17 +21,18 @@ struct StreamOptions {
 };
 
 struct StreamedReply {
-  ReplyText text;
-  Finish finish = Finish::kNotYet;  // so it stays after a stop string or an interruption
+  std::string reasoning;
+  std::string answer;
+  std::optional<event::Finished::Reason> reason;  // empty after an interruption
   int tokens = 0;
-  int64_t prefill_rows = 0;
-  int64_t reused_tokens = 0;
+  int prompt_tokens = 0;
+  int cached_tokens = 0;       // among them
   double prefill_seconds = 0;  // up to the first token
   double decode_seconds = 0;   // from there to the last
 };
 
-// Runs one request and prints it as it comes: the answer on standard output, and the reasoning on
-// standard error. The engine is idle afterwards.
-StreamedReply stream_reply(Engine& engine, TextRequest request, const StreamOptions& options);
+// Runs a query for one reply and prints it as it comes: the answer on standard output, and the
+// reasoning on standard error.
+StreamedReply stream_reply(Service& service, const Query& query, const StreamOptions& options);
 
 }  // namespace strait

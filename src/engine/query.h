@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/generation_config.h"
+#include "engine/loop_detector.h"
 #include "plan/sampling.h"
 #include "text/constraints.h"
 #include "text/conversation.h"
@@ -21,12 +22,14 @@ struct TextPrompt {
 
 using Prompt = std::variant<Conversation, TextPrompt, std::vector<int32_t>>;
 
-// Ends a reply once some pattern of tokens has come `min_count` times in a row.
-struct LoopDetection {
-  int min_pattern_size = 1;
-  int max_pattern_size = 0;  // 0 turns it off
-  int min_count = 0;
-};
+// Of one query. Past them it is refused.
+inline constexpr int kMaxReplies = 128;  // to all its prompts together
+inline constexpr size_t kMaxStops = 64;
+inline constexpr size_t kMaxStopBytes = 1024;
+inline constexpr size_t kMaxStopTokens = 256;
+inline constexpr size_t kMaxQueryBiases = 1024;
+inline constexpr int kMaxLoopPattern = 1024;
+inline constexpr int64_t kMaxPromptLogprobs = int64_t{1} << 23;  // the likeliest tokens' included
 
 // The one request that every API and command makes. The model's defaults fill in what it leaves
 // out.

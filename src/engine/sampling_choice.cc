@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "base/error.h"
+#include "base/refusal.h"
 
 namespace strait {
 namespace {
@@ -12,7 +12,11 @@ namespace {
 constexpr float kLeastTemperature = 1e-5F;
 
 void require(bool valid, std::string_view name, float value, std::string_view range) {
-  if (!valid) fail("{} {} is out of range; give a value {}", name, value, range);
+  if (valid) return;
+  std::string field(name);
+  std::ranges::replace(field, '-', '_');
+  throw Refusal(Refusal::Kind::kInvalid,
+                fmt::format("{} {} is out of range; give a value {}", name, value, range), field);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "engine/engine_load.h"
 #include "engine/event.h"
 #include "engine/query.h"
 #include "engine/text_model.h"
@@ -27,19 +28,6 @@ class Generation {
   virtual bool done() const = 0;
 };
 
-struct EngineLoad {
-  int running = 0;
-  int waiting = 0;
-  double cache_usage = 0;     // the share of pages that running requests hold
-  int64_t prompt_tokens = 0;  // of the requests that have started
-  int64_t cached_tokens = 0;  // among them
-  int64_t reply_tokens = 0;
-  int64_t preemptions = 0;
-  int64_t draft_rounds = 0;
-  int64_t drafts = 0;
-  int64_t accepted_drafts = 0;
-};
-
 // Drives an engine on a thread of its own, for queries from any number of threads.
 class Service {
  public:
@@ -50,9 +38,10 @@ class Service {
   ~Service();
 
   // Renders, tokenises and compiles grammars on the caller's thread, and throws if the query is
-  // refused. `wake` is called on the engine's thread when poll() has news, must return at once, and
-  // is not called once the generation is destroyed.
-  std::unique_ptr<Generation> submit(Query query, std::function<void()> wake);
+  // refused. `wake` is called on the engine's thread when poll() has news, at most once between two
+  // polls and maybe before this returns. It must return at once and leave the generation alone, and
+  // is not called once that is destroyed.
+  std::unique_ptr<Generation> submit(const Query& query, std::function<void()> wake);
 
   EngineLoad load() const;
   // What stopped the engine, if anything has.

@@ -19,6 +19,13 @@ class StopMatcher {
   // What was held back, for a reply that ends some other way.
   std::string finish();
 
+  // Disregards the stop string that was met, and gives what followed it, to be pushed again.
+  std::string resume() {
+    match_.reset();
+    finish();
+    return std::move(rest_);
+  }
+
   bool stopped() const { return match_.has_value(); }
   // The stop string that was met.
   const std::optional<std::string>& match() const { return match_; }

@@ -1,4 +1,4 @@
-"""The random hybrid that the servers under test load. It is written without torch, to start fast."""
+"""The random hybrid that the servers under test load. It is made without torch, for speed."""
 
 import json
 from pathlib import Path

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+namespace strait {
+
+struct EngineLoad {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;     // the share of pages that running requests hold
+  int64_t prompt_tokens = 0;  // of the requests that have started
+  int64_t cached_tokens = 0;  // among them
+  int64_t reply_tokens = 0;
+  int64_t preemptions = 0;
+  int64_t draft_rounds = 0;
+  int64_t drafts = 0;
+  int64_t accepted_drafts = 0;
+};
+
+}  // namespace strait
