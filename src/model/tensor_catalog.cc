@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "checkpoint/quantised/recipe.h"
 #include "checkpoint/quote.h"
+#include "checkpoint/tensor_name.h"
 
 namespace strait {
 namespace {
@@ -20,11 +21,12 @@ constexpr std::string_view kRemedy = "use the config.json that was published wit
 
 TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* source)
     : source_(source), config_(config) {
-  // With a vision tower; without one; saved without the class that holds the head.
-  for (const std::string prefix : {"model.language_model.", "model.", "language_model.", ""}) {
-    if (source && source->find(prefix + "layers.0.input_layernorm.weight")) {
-      prefix_ = prefix;
-      break;
+  if (!source) return;
+  for (const std::string& stored : source->names()) {
+    const std::string_view name = without_wrappers(stored);
+    if (name == kHead) head_ = stored;
+    if (name == "layers.0.input_layernorm.weight") {
+      prefix_ = stored.substr(0, stored.size() - name.size());
     }
   }
 }
@@ -34,7 +36,7 @@ bool TensorCatalog::stores(const std::string& name) const {
 }
 
 std::string TensorCatalog::stored_name(const std::string& name) const {
-  return name == kHead ? name : prefix_ + name;
+  return name == kHead ? head_ : prefix_ + name;
 }
 
 TensorInfo TensorCatalog::claim(const std::string& name, const std::vector<int64_t>& shape) {
@@ -115,11 +117,10 @@ bool TensorCatalog::is_zero_bias(const std::string& stored) const {
 }
 
 bool TensorCatalog::is_spare(const std::string& stored) const {
-  std::string_view name = stored;
-  if (name.starts_with("model.")) name.remove_prefix(6);
+  const std::string_view name = without_wrappers(stored);
   // The head is unclaimed only where it repeats the embedding.
   return name.starts_with("visual.") || name.starts_with("mtp.") ||
-         name.ends_with("rotary_emb.inv_freq") || stored == kHead || is_zero_bias(stored);
+         name.ends_with("rotary_emb.inv_freq") || stored == head_ || is_zero_bias(stored);
 }
 
 void TensorCatalog::check_all_claimed() const {

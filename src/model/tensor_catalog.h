@@ -43,6 +43,7 @@ class TensorCatalog {
   const TensorSource* source_;
   const ModelConfig& config_;
   std::string prefix_ = "model.";
+  std::string head_ = kHead;
   std::unordered_set<std::string> claimed_;
 };
 

@@ -387,6 +387,8 @@ GGUF_FILES = {
         "mmproj-BF16.gguf",
         "mmproj-F16.gguf",
         "MTP/mtp-Tiny-1.5B-Q8_0.gguf",
+        "dflash-Tiny-1.5B-Q8_0.gguf",
+        *(f"Tiny-1.5B-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)),
         "imatrix_tiny.gguf",
     ]
 }

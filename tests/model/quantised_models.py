@@ -130,6 +130,24 @@ def _gptq(model, group, symmetric, version, **more):
     return Release(model, {MLPS: write}, config, **more)
 
 
+def _qwen_gptq():
+    """Qwen3.5's GPTQ-Int4 releases, which store zero points as version 2 does and do not say so."""
+    dynamic = ["lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*shared_expert.*"]
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+    config["dynamic"] = {key: {} for key in dynamic}
+    return Release(MOE, {r".*\.experts\.": partial(writers.gptq, version=2)}, config)
+
+
+def _auto_round(model, packing, write):
+    """Its mixers have groups of their own."""
+    floats = {"bits": 16, "data_type": "fp"}
+    extra: dict[str, Any] = {".*in_proj_[ab]$": floats, ".*attn.*": {"group_size": 32}}
+    extra |= {f"model.layers.{index}.mlp.shared_expert_gate": floats for index in range(3)}
+    config = {"quant_method": "auto-round", "packing_format": packing, "extra_config": extra}
+    config |= {"bits": 4, "data_type": "int", "group_size": 128, "sym": False}
+    return Release(model, {MIXERS: partial(write, group=32), MLPS: write}, config)
+
+
 def _awq(model, group):
     config = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
     write = partial(writers.awq, group=group)
@@ -201,7 +219,12 @@ ON_THE_CPU = {
     "gptq_channel-zero_bias-dense": _gptq(
         DENSE, -1, False, 1, extra={"model.layers.0.mlp.up_proj.bias": torch.zeros(384).half()}
     ),
+    "qwen_gptq-moe": _qwen_gptq(),
     "awq-moe": _awq(MOE, 128),
+    "auto_round_gptq-dense": _auto_round(
+        DENSE, "auto_round:auto_gptq", partial(writers.gptq, symmetric=False)
+    ),
+    "auto_round_awq-dense": _auto_round(DENSE, "auto_round:auto_awq", writers.awq),
     "modelopt_fp8-dense": _modelopt(DENSE, "FP8"),
     "modelopt_fp8_channel-dense": _modelopt(DENSE, "FP8_PER_CHANNEL_PER_TOKEN"),
     "modelopt_fp8_block-dense": _modelopt(DENSE, "FP8_PB_WO"),

@@ -100,6 +100,10 @@ VARIATIONS = {
     "repeated_head": add_tensor("lm_head.weight", lambda tensors: tensors[EMBEDDING].clone()),
     "head_alone": rename_tensors(EMBEDDING, "lm_head.weight"),
     "no_prefix": rename_tensors("model.", ""),
+    "nested_thrice": rename_tensors("model.", "model." + 3 * "language_model."),
+    "as_vllm_names": rename_tensors("model.", "language_model.model."),
+    "nested_head": rename_tensors(EMBEDDING, "language_model.lm_head.weight"),
+    "nested_vision": add_tensor("model.language_model.visual.norm.bias", lambda _: torch.ones(8)),
     "mtp_of_any_dtype": add_tensor("mtp.fc.weight", lambda _: torch.ones(3, dtype=torch.int8)),
     "inv_freq": add_tensor("model.layers.3.self_attn.rotary_emb.inv_freq", lambda _: torch.ones(8)),
 }

@@ -94,6 +94,9 @@ def test_experts_must_share_a_format(refusal):
     assert f"{EXPERT}.weight is nvfp4" in message
 
 
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
+
+
 def compressed(**weights):
     group = {"targets": ["Linear"], "weights": weights}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
@@ -108,6 +111,9 @@ def compressed(**weights):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "dynamic": {"-:(": {}}}, "malformed pattern"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, "8-bit"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "multiple of 128"),
         ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "MXFP8"),
         (

@@ -9,7 +9,7 @@ import pytest
 import quantised_writers as writers
 import torch
 from parity import Checkpoint, RoundedInputs, needs_gpu, through_int8
-from quantised_models import CHANNEL_FP8, DENSE, ON_EVERY_DEVICE, RELEASES, Release, int4
+from quantised_models import CHANNEL_FP8, DENSE, MLPS, ON_EVERY_DEVICE, RELEASES, Release, int4
 from random_models import random_tokens, reference_logprobs
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -91,6 +91,23 @@ def test_the_config_alone_predicts_the_stored_formats(published, inspect_values,
     stored = weights()
     assert set(stored.values()) != {"float"}
     assert weights("--load-format", "dummy") == stored
+
+
+def with_idle_inputs(weight):
+    stored, exact = writers.nvfp4(weight)
+    return stored | {"input_scale": torch.tensor(torch.inf)}, exact
+
+
+ODDITIES = {
+    "quantised_router": replace(RELEASES["gptq-moe"], writers={r".*mlp\.gate$": writers.gptq}),
+    "infinite_input_scale": replace(RELEASES["nvidia-moe"], writers={MLPS: with_idle_inputs}),
+}
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_oddities_of_real_releases(run_score, saved_model, tmp_path, name):
+    assert ODDITIES[name].save(tmp_path, saved_model(ODDITIES[name].model))
+    Checkpoint(run_score, tmp_path / "exact", TOKENS[:20], tmp_path / "stored").check_f32([512])
 
 
 # Keys mostly saturate and values mostly underflow, so a scale that is dropped or swapped shows.

@@ -25,9 +25,11 @@ std::string stem_of(const std::string& file) {
 // Vision towers, draft heads and calibration data are GGUF files too.
 bool is_model(const std::string& file) {
   const std::string name = lower(file.substr(file.rfind('/') + 1));
+  for (const char* start : {"mtp-", "dflash-", "dspark-", "eagle3-", "imatrix"}) {
+    if (name.starts_with(start)) return false;
+  }
   return file.ends_with(kExtension) && is_contained_path(file) &&
-         name.find("mmproj") == std::string::npos && !name.starts_with("mtp-") &&
-         !name.starts_with("imatrix");
+         name.find("mmproj") == std::string::npos;
 }
 
 Names models_among(const Names& files) {
@@ -35,6 +37,8 @@ Names models_among(const Names& files) {
   for (const std::string& file : files) {
     if (!is_model(file)) continue;
     const auto split = SplitName::parse(file);
+    // Some of Qwen's repositories hold a model both whole and in parts.
+    if (split && files.contains(split->stem + std::string(kExtension))) continue;
     models.insert(split ? split->part(0) : file);
   }
   return models;

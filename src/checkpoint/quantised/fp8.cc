@@ -73,7 +73,9 @@ QuantisedMatrix open_fp8(StoredModule& module) {
     require_shape(grid.tensor, {rows, 1});
   }
 
-  const bool fp8_input = module.take_input_scale() || (rule && rule->fp8_input);
+  const std::optional<RawTensor> input_scale = module.take_input_scale();
+  if (input_scale) read_scales(*input_scale, 0, 1);
+  const bool fp8_input = input_scale || (rule && rule->fp8_input);
   return {{.shape = weight.shape(), .format = format, .fp8_input = fp8_input},
           [=](const CodedRows& target) { decode(weight, grid, target); }};
 }

@@ -94,6 +94,7 @@ class ColumnMajor {
     RawTensor zeros;
     int group;
     int zero_shift;
+    bool symmetric;
     bool awq;
   };
   explicit ColumnMajor(const Tensors& stored) : stored_(stored) {}
@@ -125,6 +126,7 @@ class ColumnMajor {
     std::vector<uint8_t> codes;
     std::vector<uint8_t> zeros;
     std::vector<float> scales;
+    int zero_shift = 0;
   };
 
   Panel read_panel(int64_t top, int64_t size) const {
@@ -146,7 +148,18 @@ class ColumnMajor {
       const std::vector<float> scales = read_scales(stored_.scales, line * all + top, size);
       panel.scales.insert(panel.scales.end(), scales.begin(), scales.end());
     }
+    panel.zero_shift = zero_shift(panel.zeros);
     return panel;
+  }
+
+  // Configs misstate GPTQ's version: Qwen3.5's releases are of the second and do not say so. The
+  // zero points of symmetric weights show which it is.
+  int zero_shift(const std::vector<uint8_t>& zeros) const {
+    for (const int shift : {0, 1}) {
+      const int pair = (kMiddle - shift) * 0x11;
+      if (stored_.symmetric && std::ranges::count(zeros, pair) == std::ssize(zeros)) return shift;
+    }
+    return stored_.zero_shift;
   }
 
   void fill_scales(const Panel& panel, int first, const CodedRows& rows) const {
@@ -158,7 +171,7 @@ class ColumnMajor {
         const int zero = nibble(&panel.zeros[at / kPerWord * kWordBytes],
                                 stored_.awq ? kAwqNibble[within] : within);
         row.block_scales[block] = panel.scales[at];
-        row.block_offsets[block] = static_cast<float>(zero + stored_.zero_shift);
+        row.block_offsets[block] = static_cast<float>(zero + panel.zero_shift);
       }
     }
   }
@@ -282,8 +295,8 @@ QuantisedMatrix open_int4_columns(StoredModule& module) {
   if (module.has("g_idx") || rule->column_order) {
     require_plain_order(module.take("g_idx", {"I32"}), columns, group);
   }
-  const auto stored = std::make_shared<ColumnMajor>(
-      ColumnMajor::Tensors{codes, scales, zeros, group, shift.value_or(0), awq});
+  const auto stored = std::make_shared<ColumnMajor>(ColumnMajor::Tensors{
+      codes, scales, zeros, group, shift.value_or(0), !awq && !rule->zero_points, awq});
   return int4_matrix(rows, columns, group, scales,
                      [stored](const CodedRows& target) { stored->decode(target); });
 }

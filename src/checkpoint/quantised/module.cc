@@ -64,18 +64,16 @@ RawTensor StoredModule::take_matrix(std::string_view part,
   return tensor;
 }
 
-float StoredModule::take_scalar(std::string_view part) {
+RawTensor StoredModule::take_scalar(std::string_view part) {
   const RawTensor tensor = take_floats(part);
   if (!is_scalar(tensor)) require_shape(tensor, {1});
-  return read_scales(tensor, 0, 1)[0];
+  return tensor;
 }
 
-bool StoredModule::take_input_scale() {
-  bool found = false;
+std::optional<RawTensor> StoredModule::take_input_scale() {
+  std::optional<RawTensor> found;
   for (const char* part : {"input_scale", "input_global_scale", "activation_scale"}) {
-    if (!has(part)) continue;
-    take_scalar(part);
-    found = true;
+    if (has(part)) found = take_scalar(part);
   }
   return found;
 }

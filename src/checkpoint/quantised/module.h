@@ -3,6 +3,7 @@
 #include <cstring>
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,11 +56,11 @@ class StoredModule {
   RawTensor take_floats(std::string_view part) { return take(part, {"F32", "BF16", "F16"}); }
   // Also has two axes of a sane size.
   RawTensor take_matrix(std::string_view part, std::initializer_list<std::string_view> dtypes);
-  // Also is one finite number.
-  float take_scalar(std::string_view part);
+  // Also is one float.
+  RawTensor take_scalar(std::string_view part);
 
-  // Checks the scale of activations, which no kernel needs, and tells whether there is one.
-  bool take_input_scale();
+  // The scale of activations, if there is one. No kernel needs its value.
+  std::optional<RawTensor> take_input_scale();
 
   const std::vector<const StoredTensor*>& taken() const { return taken_; }
 

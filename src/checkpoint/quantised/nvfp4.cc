@@ -32,11 +32,11 @@ QuantisedMatrix open_nvfp4(StoredModule& module) {
   require_shape(scales, {rows, columns / kGroup});
 
   // ModelOpt's scale multiplies, and that of compressed-tensors divides.
-  const char* const name = modelopt ? "weight_scale_2" : "weight_global_scale";
-  const float stored = module.take_scalar(name);
+  const RawTensor whole = module.take_scalar(modelopt ? "weight_scale_2" : "weight_global_scale");
+  const float stored = read_scales(whole, 0, 1)[0];
   const float global = modelopt ? stored : 1 / stored;
-  if (!std::isfinite(global))
-    reject(module.take_floats(name), "holds a scale whose inverse is not finite");
+  if (!std::isfinite(global)) reject(whole, "holds a scale whose inverse is not finite");
+  // It may be infinite, where an expert got only zeros in calibration.
   module.take_input_scale();
   return {{.shape = {rows, columns}, .format = Format::kNvfp4},
           [=](const CodedRows& target) { decode(weight, scales, global, target); }};

@@ -23,7 +23,8 @@ Format named_format(std::string_view name) {
     if (kFormats[i].name == name) return static_cast<Format>(i);
     known += fmt::format(", {}", kFormats[i].name);
   }
-  fail("--quantization {} is unknown; use one of {}", quote(name), known);
+  fail("--quantization {} is unknown; leave it out for a quantised checkpoint, or use one of {}",
+       quote(name), known);
 }
 
 // Compares bits, so that a NaN comes out on top.

@@ -1,6 +1,7 @@
 #include "checkpoint/quantised/read_recipe.h"
 
 #include <cctype>
+#include <functional>
 
 #include "base/error.h"
 #include "checkpoint/quantised/recipe.h"
@@ -55,9 +56,11 @@ Rule int4_groups(const JsonObject& json, int bits, int group, DType scales) {
   return {.format = int4_format(group, scales), .group = group};
 }
 
-// For the producers that quantise every linear layer but the head and those on a list.
+// For the producers that quantise every linear layer but the head and those on a list. The rule
+// also serves any other module that is stored quantised, as a router can be.
 void add_linears(const JsonObject& json, const Rule& rule, Recipe& recipe) {
-  recipe.add(is_linear, rule);
+  recipe.add(glob_pattern("*"), rule);
+  recipe.ignore(std::not_fn(is_linear));
   if (!json.flag("lm_head").value_or(false)) recipe.ignore(part_pattern("lm_head"));
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
     for (const std::string& part : list(json, key)) recipe.ignore(part_pattern(part));
@@ -72,29 +75,63 @@ void read_fp8(const JsonObject& json, Recipe& recipe) {
   add_linears(json, block ? fp8_blocks(json, *block, true) : Rule{Format::kFp8, true}, recipe);
 }
 
+// What `own` says of some modules overrules the whole model's settings.
+Rule gptq_rule(const JsonObject& json, const JsonObject& own) {
+  Rule rule = int4_groups(
+      json, own.integer("bits").value_or(json.integer("bits").value_or(4)),
+      own.integer("group_size").value_or(json.integer("group_size").value_or(128)), DType::kF16);
+  rule.zero_points = !own.flag("sym").value_or(json.flag("sym").value_or(true));
+  rule.column_order = own.flag("desc_act").value_or(json.flag("desc_act").value_or(false));
+  return rule;
+}
+
 void read_gptq(const JsonObject& json, Recipe& recipe) {
   const std::string format = word(json, "checkpoint_format", word(json, "format", "gptq"));
   if (format != "gptq" && format != "gptq_v2") refuse(json, "the GPTQ format " + quote(format));
   recipe.zero_point_shift = format == "gptq" ? 1 : 0;
-
-  const auto rule_of = [&](const JsonObject& own) {
-    Rule rule = int4_groups(
-        json, own.integer("bits").value_or(json.integer("bits").value_or(4)),
-        own.integer("group_size").value_or(json.integer("group_size").value_or(128)), DType::kF16);
-    rule.column_order = own.flag("desc_act").value_or(json.flag("desc_act").value_or(false));
-    return rule;
-  };
   if (const auto dynamic = json.object("dynamic")) {
     for (const std::string& key : dynamic->keys()) {
       if (key.starts_with("-:")) {
         recipe.ignore(regex_pattern(key.substr(2)));
       } else {
         recipe.add(regex_pattern(key.substr(key.starts_with("+:") ? 2 : 0)),
-                   rule_of(member(*dynamic, key)));
+                   gptq_rule(json, member(*dynamic, key)));
       }
     }
   }
-  add_linears(json, rule_of(json), recipe);
+  add_linears(json, gptq_rule(json, json), recipe);
+}
+
+// Intel's AutoRound stores its weights as GPTQ or AWQ does.
+void read_auto_round(const JsonObject& json, Recipe& recipe) {
+  const std::string packing = word(json, "packing_format", word(json, "backend"));
+  if (packing == "auto_round:auto_gptq" || packing == "auto_round:gptq") {
+    recipe.zero_point_shift = 1;
+  } else if (packing == "auto_round" || packing == "auto_round:gptqmodel") {
+    recipe.zero_point_shift = 0;
+  } else if (packing != "auto_round:auto_awq" && packing != "auto_round:awq") {
+    refuse(json, "the AutoRound packing_format " + quote(packing));
+  }
+  if (const std::string type = word(json, "data_type", "int"); type != "int") {
+    refuse(json, "the AutoRound data_type " + quote(type));
+  }
+  for (const std::string key : {"rotation_config", "spinquant_config"}) {
+    if (json.object(key)) refuse(json, "a " + key);
+  }
+  if (const auto extra = json.object("extra_config")) {
+    for (const std::string& key : extra->keys()) {
+      const JsonObject own = member(*extra, key);
+      const bool is_regex = key.find_first_of(R"(*+?^$([{|\)") != std::string::npos;
+      if (own.integer("bits").value_or(0) >= 16) {
+        recipe.ignore(is_regex ? regex_pattern(".*(?:" + key + ")") : part_pattern(key));
+      } else if (is_regex) {
+        recipe.add(regex_pattern(".*(?:" + key + ")"), gptq_rule(json, own));
+      } else {
+        recipe.add(key, gptq_rule(json, own));
+      }
+    }
+  }
+  add_linears(json, gptq_rule(json, json), recipe);
 }
 
 void read_awq(const JsonObject& json, Recipe& recipe) {
@@ -232,6 +269,8 @@ std::shared_ptr<const Recipe> read_recipe(const JsonObject& config,
     read_gptq(*json, *recipe);
   } else if (method == "awq") {
     read_awq(*json, *recipe);
+  } else if (method == "auto-round") {
+    read_auto_round(*json, *recipe);
   } else {
     refuse(*json, "a quantization_config with the quant_method " + quote(method));
   }

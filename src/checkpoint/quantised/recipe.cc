@@ -9,23 +9,17 @@
 
 #include "base/error.h"
 #include "checkpoint/quote.h"
+#include "checkpoint/tensor_name.h"
 
 namespace strait {
 namespace {
 
 constexpr uint32_t kMaxRegexSteps = 100'000;
 
-std::string without_prefix(std::string_view module) {
-  for (const std::string_view prefix : {"model.", "language_model.", "model."}) {
-    if (module.starts_with(prefix)) module.remove_prefix(prefix.size());
-  }
-  return std::string(module);
-}
-
 // A config names modules as its writer's classes did, which need not be as the file does.
 using Spellings = std::array<std::string, 3>;
 Spellings spellings_of(const std::string& module) {
-  const std::string name = without_prefix(module);
+  const std::string name(without_wrappers(module));
   if (name == "lm_head") return {name, "model." + name, "language_model." + name};
   return {"model.language_model." + name, "model." + name, "language_model.model." + name};
 }
@@ -88,14 +82,14 @@ bool is_linear(const std::string& module) {
 }
 
 void Recipe::add(const std::string& module, const Rule& rule) {
-  named_.emplace(without_prefix(module), rule);
+  named_.emplace(without_wrappers(module), rule);
 }
 
 const Rule* Recipe::rule_for(const std::string& module, std::optional<Codes> codes) const {
   const auto suits = [&](const Rule& rule) {
     return !codes || layout_of(rule.format).codes == codes;
   };
-  for (std::string name = without_prefix(module);; name.erase(name.rfind('.'))) {
+  for (std::string name(without_wrappers(module));; name.erase(name.rfind('.'))) {
     for (auto [entry, end] = named_.equal_range(name); entry != end; ++entry) {
       if (suits(entry->second)) return &entry->second;
     }

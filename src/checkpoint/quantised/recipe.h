@@ -18,7 +18,7 @@ struct Rule {
   bool fp8_input = false;
   int group = 0;              // columns that share a scale; 0 if a whole row does
   int group_rows = 1;         // rows that share it
-  bool zero_points = false;   // they must be stored
+  bool zero_points = false;   // they vary, and must be stored
   bool column_order = false;  // each column's group must be stored
 };
 
