@@ -6,10 +6,15 @@ if(NOT log_hook)
   message(FATAL_ERROR "${xgrammar_LIBRARY} must be compiled with -DXGRAMMAR_LOG_CUSTOMIZE=1")
 endif()
 
-# Only the filter runs for each token. The others write a grammar's text once.
+# These write a grammar's text once.
 set(cold_sources call_grammar.cc compiler.cc ebnf.cc factory.cc schema_rules.cc)
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O0>)
 
-add_library(strait_grammar STATIC ${cold_sources} reply_filter.cc)
+add_library(strait_grammar STATIC ${cold_sources} reply_filter.cc time_limit.cc)
 target_include_directories(strait_grammar SYSTEM PRIVATE ${xgrammar_INCLUDE_DIR})
 target_link_libraries(strait_grammar PUBLIC strait_text PRIVATE ${xgrammar_LIBRARY} Threads::Threads)
+
+# See time_limit.cc.
+set(advance _ZN8xgrammar12EarleyParser7AdvanceEhb)
+set_source_files_properties(time_limit.cc PROPERTIES COMPILE_DEFINITIONS XGRAMMAR_ADVANCE="${advance}")
+target_link_options(strait_grammar INTERFACE LINKER:--wrap=${advance})

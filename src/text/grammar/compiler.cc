@@ -3,14 +3,12 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <chrono>
-#include <ctime>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/token_filter.h"
+#include "text/grammar/time_limit.h"
 
 namespace {
 
@@ -24,11 +22,13 @@ namespace xgrammar {
 
 [[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/,
                                const std::string& message) {
-  constexpr std::string_view kEndOfCondition = ") is false: ";
   constexpr size_t kMaxLength = 300;
-  const size_t condition = message.find(kEndOfCondition);
-  std::string cause =
-      message.substr(condition == std::string::npos ? 0 : condition + kEndOfCondition.size());
+  // It may start with the C++ condition that failed, or quote a whole regex.
+  std::string cause = message;
+  for (const std::string_view lead : {") is false: ", "Regex parsing "}) {
+    const size_t start = cause.find(lead);
+    if (start != std::string::npos) cause.erase(0, start + lead.size());
+  }
   cause.resize(std::min({cause.size(), cause.find('\n'), kMaxLength}));
   // It may quote part of a character.
   std::ranges::replace_if(cause, [](unsigned char byte) { return byte >= 0x80; }, '?');
@@ -45,24 +45,15 @@ void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
 namespace strait::grammar {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
 // Enough for a line break and the indentation of a deep document, and too few to loop on.
 constexpr int kMaxBlanks = 16;
-constexpr int kMaxThreads = 4;
-// xgrammar cannot be interrupted, so a grammar is first compiled for one token in so many, and
-// refused if the whole vocabulary would take too long.
-constexpr int kSampleStride = 128;
-constexpr Seconds kMaxCompileTime{30};
-// The engine's thread makes the masks, and an ambiguous grammar's get slower with each token.
-constexpr Seconds kMaxMaskTime{1};
-
-// Unlike the wall clock, it does not depend on what else the machine is doing.
-Seconds thread_time() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
-}
+constexpr TimeLimit::Seconds kMaxCompileTime{20};
+// The engine's thread makes the masks, so every other reply waits for them. A reply has a store of
+// time for that, to which each token adds a little.
+constexpr TimeLimit::Seconds kMostMatchingTime{0.5};
+constexpr TimeLimit::Seconds kMatchingTimePerToken{0.025};
+constexpr const char* kTooSlow =
+    "the grammar takes over 25 ms a token to match; make it less ambiguous";
 
 // Each of xgrammar's warnings says that it ignores part of its input.
 template <class Work>
@@ -82,7 +73,9 @@ auto checked(const Work& work) {
 class EarleyMatcher final : public Matcher {
  public:
   explicit EarleyMatcher(const xgrammar::CompiledGrammar& grammar)
-      : matcher_(grammar), mask_(mask_words(grammar.GetTokenizerInfo().GetVocabSize())) {}
+      : matcher_(grammar),
+        vocabulary_(grammar.GetTokenizerInfo().GetVocabSize()),
+        mask_(mask_words(vocabulary_)) {}
 
   std::span<const uint32_t> next_tokens() override {
     auto words = static_cast<int64_t>(mask_.size());
@@ -91,21 +84,28 @@ class EarleyMatcher final : public Matcher {
                     .ndim = 1,
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &words};
-    const Seconds start = thread_time();
+    const TimeLimit limit(time_left_, kTooSlow);
     matcher_.FillNextTokenBitmask(&tensor);
-    if (thread_time() - start > kMaxMaskTime) {
-      fail("the grammar took over {} s to list one token's choices; make it less ambiguous",
-           kMaxMaskTime.count());
-    }
+    time_left_ = limit.left();
+    // xgrammar may set the last word's spare bits, which are a model's padding.
+    mask_.back() &= ~0U >> (words * 32 - vocabulary_);
     return mask_;
   }
 
-  bool accept(int32_t token) override { return matcher_.AcceptToken(token); }
+  bool accept(int32_t token) override {
+    const TimeLimit limit(time_left_ + kMatchingTimePerToken, kTooSlow);
+    const bool accepted = matcher_.AcceptToken(token);
+    time_left_ = std::min(limit.left(), kMostMatchingTime);
+    return accepted;
+  }
+
   bool complete() const override { return matcher_.IsCompleted(); }
 
  private:
   xgrammar::GrammarMatcher matcher_;
+  int vocabulary_;
   std::vector<uint32_t> mask_;
+  TimeLimit::Seconds time_left_ = kMostMatchingTime;
 };
 
 class EarleyGrammar final : public CompiledGrammar {
@@ -121,63 +121,40 @@ class EarleyGrammar final : public CompiledGrammar {
   xgrammar::CompiledGrammar grammar_;
 };
 
-xgrammar::TokenizerInfo no_tokens(int ids) { return {{}, xgrammar::VocabType::RAW, ids}; }
-
-// Every `stride`th token. xgrammar never allows one without text.
-xgrammar::TokenizerInfo vocabulary(const Tokenizer& tokenizer, int stride) {
+// xgrammar never allows a token without text.
+xgrammar::TokenizerInfo vocabulary(const Tokenizer& tokenizer) {
   std::vector<std::string> tokens(tokenizer.size());
-  for (int32_t id = 0; id < tokenizer.size(); id += stride) {
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
     if (!tokenizer.is_special(id)) tokens[id] = tokenizer.token_bytes(id);
   }
   return {tokens, xgrammar::VocabType::RAW, tokenizer.size(), std::vector<int32_t>()};
-}
-
-Seconds compile_time(const std::string& ebnf, const xgrammar::TokenizerInfo& tokens) {
-  const Seconds start = thread_time();
-  xgrammar::GrammarCompiler(tokens, 1, /*cache_enabled=*/false).CompileGrammar(ebnf);
-  return thread_time() - start;
-}
-
-void check_compile_time(const std::string& ebnf, const xgrammar::TokenizerInfo& sample) {
-  const Seconds limit = kMaxCompileTime / kSampleStride;
-  const Seconds time = compile_time(ebnf, sample);
-  if (time <= limit) return;
-  // Part of that time does not grow with the vocabulary. Half as much again allows for noise.
-  const Seconds fixed = compile_time(ebnf, no_tokens(sample.GetVocabSize()));
-  if (time - 1.5 * fixed > limit) {
-    fail("it would take over {} s to compile; use fewer or shorter repetitions",
-         kMaxCompileTime.count());
-  }
 }
 
 }  // namespace
 
 struct Compiler::State {
   xgrammar::GrammarCompiler compiler;
-  xgrammar::TokenizerInfo sample;
 };
 
-Compiler::Compiler(const Tokenizer& tokenizer, size_t cache_bytes) {
-  const int threads = std::clamp<int>(std::thread::hardware_concurrency(), 1, kMaxThreads);
-  state_ = std::make_unique<State>(State{
-      .compiler = {vocabulary(tokenizer, 1), threads, true, static_cast<int64_t>(cache_bytes)},
-      .sample = vocabulary(tokenizer, kSampleStride)});
-}
+// With one thread it works on the caller's, where the time limit and the warnings are.
+Compiler::Compiler(const Tokenizer& tokenizer, size_t cache_bytes)
+    : state_(std::make_unique<State>(xgrammar::GrammarCompiler(
+          vocabulary(tokenizer), /*max_threads=*/1, true, static_cast<int64_t>(cache_bytes)))) {}
 
 Compiler::~Compiler() = default;
 
 std::shared_ptr<const CompiledGrammar> Compiler::compile(
     std::span<const std::string> alternatives) const {
   return checked([&] {
-    std::string ebnf = alternatives.front();
-    if (alternatives.size() > 1) {
-      std::vector<xgrammar::Grammar> parsed;
-      for (const std::string& text : alternatives) {
-        parsed.push_back(xgrammar::Grammar::FromEBNF(text));
-      }
-      ebnf = xgrammar::Grammar::Union(parsed).ToString();
-    }
-    check_compile_time(ebnf, state_->sample);
+    const TimeLimit limit(
+        kMaxCompileTime,
+        "the grammar takes over 20 s to compile; use fewer or shorter repetitions");
+    // Parsing comes first because the compiler's cache would keep each failure.
+    std::vector<xgrammar::Grammar> parsed;
+    for (const std::string& text : alternatives)
+      parsed.push_back(xgrammar::Grammar::FromEBNF(text));
+    const std::string ebnf =
+        parsed.size() == 1 ? alternatives.front() : xgrammar::Grammar::Union(parsed).ToString();
     auto grammar = std::make_shared<EarleyGrammar>(state_->compiler.CompileGrammar(ebnf));
     const std::unique_ptr<Matcher> matcher = grammar->start();
     if (!matcher->complete() && std::ranges::max(matcher->next_tokens()) == 0) {
@@ -188,7 +165,8 @@ std::shared_ptr<const CompiledGrammar> Compiler::compile(
 }
 
 void validate_ebnf(const std::string& ebnf) {
-  checked([&] { return compile_time(ebnf, no_tokens(0)); });
+  const xgrammar::TokenizerInfo no_tokens(std::vector<std::string>{});
+  checked([&] { return xgrammar::GrammarCompiler(no_tokens, 1, false).CompileGrammar(ebnf); });
 }
 
 std::string schema_to_ebnf(const std::string& schema, Spacing spacing) {

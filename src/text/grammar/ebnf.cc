@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kMaxElements = 20'000;
 constexpr int64_t kMaxRegexElements = 2'000;
+constexpr int64_t kMaxHintElements = 256;
 constexpr int64_t kMaxRepetitions = 100'000;
 // xgrammar writes a repetition out up to this count, and uses a counter beyond it.
 constexpr int64_t kMaxCopies = 128;
@@ -25,31 +26,62 @@ size_t delimited_length(std::string_view text, char close) {
   return std::min(length + 1, text.size());
 }
 
-// How many copies the {m}, {m,} or {m,n} that starts `text` makes.
-int64_t copies(std::string_view text) {
-  int64_t most = 1;
-  for (size_t i = 1; i < text.size() && text[i] != '}' && text[i] != '{';) {
-    int64_t count = 0;
-    const auto [end, error] = std::from_chars(&text[i], text.data() + text.size(), count);
-    if (error == std::errc::result_out_of_range || count > kMaxRepetitions) {
+struct Repetition {
+  int64_t min = 0;
+  int64_t max = 0;  // -1 if there is none
+
+  int64_t copies() const { return std::max<int64_t>({min, max, 1}); }
+};
+
+// Reads the {m}, {m,} or {m,n} that starts `text`. xgrammar reports any other form.
+Repetition read_repetition(std::string_view text) {
+  const auto skip = [&] {
+    text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n", 1), text.size()));
+  };
+  const auto count = [&](int64_t value) {
+    skip();
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error == std::errc::result_out_of_range || value > kMaxRepetitions) {
       fail("a repetition count is over {}; use * or +", kMaxRepetitions);
     }
-    most = std::max(most, count);
-    i = std::max<size_t>(i + 1, end - text.data());
+    text.remove_prefix(end - text.data());
+    text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+    return value;
+  };
+  const int64_t min = count(0);
+  return {min, text.starts_with(',') ? count(-1) : min};
+}
+
+// The same repetition in counts that xgrammar writes out. In a regex, its counter would try most of
+// the vocabulary again for each token.
+std::string in_small_counts(const std::string& item, Repetition repetition) {
+  const auto [min, max] = repetition;
+  if (repetition.copies() <= kMaxCopies || (max >= 0 && max < min)) {
+    return fmt::format("{}{{{},{}}}", item, min, max < 0 ? "" : std::to_string(max));
   }
-  return std::min(most, kMaxCopies);
+  const std::string longer = fmt::format(
+      "{}{{{}}}{}", item, kMaxCopies,
+      in_small_counts(item,
+                      {std::max<int64_t>(min - kMaxCopies, 0), max < 0 ? max : max - kMaxCopies}));
+  if (min >= kMaxCopies) return longer;
+  return fmt::format("(?:{}|{})", in_small_counts(item, {min, kMaxCopies - 1}), longer);
 }
 
 void check_nesting(size_t depth) {
   if (depth > kMaxNesting) fail("groups nest more than {} deep; flatten them", kMaxNesting);
 }
 
+bool is_quantifier(char c) { return c == '*' || c == '+' || c == '?' || c == '{'; }
+
 size_t regex_item_length(std::string_view rest) {
   if (rest[0] == '[') return delimited_length(rest, ']');
-  if (rest[0] == '{') return delimited_length(rest, '}');
+  if (rest[0] == '{' || rest.starts_with("\\u{")) return delimited_length(rest, '}');
   if (rest.starts_with("(?:")) return 3;
+  if (rest.starts_with("\\u")) return std::min<size_t>(6, rest.size());
+  if (rest.starts_with("\\U")) return std::min<size_t>(10, rest.size());
+  if (rest.starts_with("\\x")) return std::min<size_t>(4, rest.size());
   if (rest[0] != '\\' || rest.size() == 1) return code_point_at(rest, 0).length;
-  return rest.starts_with("\\u{") ? delimited_length(rest, '}') : 1 + code_point_at(rest, 1).length;
+  return 1 + code_point_at(rest, 1).length;
 }
 
 // A regex without its anchors, and with '.' spelled out, since xgrammar's matches a line break too.
@@ -60,11 +92,15 @@ struct PlainRegex {
   int64_t size = 0;
 };
 
-PlainRegex simplify_regex(std::string_view regex) {
+PlainRegex simplify_regex(std::string_view regex, int64_t max_size) {
+  struct Part {
+    size_t start = 0;  // in the plain text
+    int64_t size = 0;
+  };
   PlainRegex plain;
-  std::vector<int64_t> sizes{0};  // of the open groups
-  int64_t last = 0;               // the size of what a repetition would copy
-  bool at_start = true;           // of an alternative
+  std::vector<Part> groups(1);  // the open ones, inside the whole regex
+  Part last;                    // what a quantifier would repeat
+  bool at_start = true;         // of an alternative
   for (std::string_view rest = regex; !rest.empty();) {
     std::string_view item = rest.substr(0, regex_item_length(rest));
     if (rest.starts_with("(?=") || rest.starts_with("(?!")) {
@@ -80,34 +116,39 @@ PlainRegex simplify_regex(std::string_view regex) {
       plain.anchored_end = true;
       continue;
     }
+    at_start = item[0] == '(' || item == "|";
+    Repetition repetition;
     if (item[0] == '(') {
-      sizes.push_back(0);
-      check_nesting(sizes.size() - 1);
-    } else if (item == ")" && sizes.size() > 1) {
-      last = sizes.back() + 1;
-      sizes.pop_back();
-      sizes.back() += last;
-    } else if (item[0] == '{') {
-      const int64_t repeated = last * copies(item);
-      sizes.back() += repeated - last;
-      last = repeated;
-    } else if (item == "*" || item == "+" || item == "?") {
-      // Each wraps what precedes it, so a run of them would nest without limit.
-      if (rest.starts_with('*') || rest.starts_with('+') || rest.starts_with("??")) {
+      groups.push_back({.start = plain.text.size()});
+      check_nesting(groups.size() - 1);
+    } else if (item == ")" && groups.size() > 1) {
+      last = {groups.back().start, groups.back().size + 1};
+      groups.pop_back();
+      groups.back().size += last.size;
+    } else if (is_quantifier(item[0])) {
+      // Each wraps what precedes it, so a run of them would nest without limit. One '?' means lazy.
+      if (rest.starts_with('?')) rest.remove_prefix(1);
+      if (!rest.empty() && is_quantifier(rest[0])) {
         fail("one quantifier follows another; remove the second");
       }
+      if (item[0] == '{') repetition = read_repetition(item);
+      groups.back().size += last.size * (repetition.copies() - 1);
     } else {
-      last = 1 + static_cast<int64_t>(item.size()) / 32;
-      sizes.back() += last;
+      last = {plain.text.size(), 1 + static_cast<int64_t>(item.size()) / 32};
+      groups.back().size += last.size;
     }
-    if (sizes.back() > kMaxRegexElements) {
-      fail("the regex has over {} elements with its repetitions written out; shorten it",
-           kMaxRegexElements);
+    if (groups.back().size > max_size) {
+      fail("the regex has over {} elements with its repetitions written out; shorten it", max_size);
     }
-    at_start = item[0] == '(' || item == "|";
-    plain.text += item == "." ? "[^\\n]" : item;
+    if (repetition.copies() > kMaxCopies && last.size > 0 && item.ends_with('}')) {
+      plain.text.replace(last.start, std::string::npos,
+                         in_small_counts(plain.text.substr(last.start), repetition));
+    } else {
+      plain.text += item == "." ? "[^\\n]" : item;
+    }
+    if (at_start) last = {};
   }
-  plain.size = sizes.front();
+  plain.size = groups.front().size;
   return plain;
 }
 
@@ -147,15 +188,16 @@ std::string literal(std::string_view text) {
 std::string regex_expression(std::string_view regex, RegexUse use, SizeBudget& budget) {
   require_utf8(regex, "the regex");
   const bool ignore_case = regex.starts_with("(?i)");
-  PlainRegex plain = simplify_regex(regex.substr(ignore_case ? 4 : 0));
+  PlainRegex plain = simplify_regex(regex.substr(ignore_case ? 4 : 0),
+                                    use == RegexUse::kHint ? kMaxHintElements : kMaxRegexElements);
   budget.spend(plain.size);
   const auto expression = [&](const std::string& text) {
     return fmt::format("Regex({}, json_string={})", literal((ignore_case ? "(?i)" : "") + text),
-                       use == RegexUse::kSchema);
+                       use != RegexUse::kAnswer);
   };
   validate_ebnf("root ::= " + expression(plain.text));
   // A pattern such as ^https:// describes only one end of its string.
-  if (use == RegexUse::kSchema && plain.anchored_start != plain.anchored_end &&
+  if (use != RegexUse::kAnswer && plain.anchored_start != plain.anchored_end &&
       plain.text.find('|') == std::string::npos) {
     plain.text = plain.anchored_start ? plain.text + ".*" : ".*" + plain.text;
   }
@@ -180,7 +222,7 @@ void check_grammar(std::string_view ebnf) {
       length = delimited_length(rest, first == '[' ? ']' : '"');
       budget.spend(1 + static_cast<int64_t>(length) / 32);
     } else if (first == '{') {
-      budget.spend(copies(rest));
+      budget.spend(std::min(read_repetition(rest).copies(), kMaxCopies));
     } else if (first == '(') {
       check_nesting(++depth);
     } else if (first == ')' && depth > 0) {

@@ -28,6 +28,7 @@ std::string literal(std::string_view text);
 enum class RegexUse : uint8_t {
   kAnswer,  // matches a whole answer
   kSchema,  // a schema's pattern, which matches no character that JSON would escape
+  kHint,    // the same, where leaving it out is better than a long wait
 };
 
 std::string regex_expression(std::string_view regex, RegexUse use, SizeBudget& budget);

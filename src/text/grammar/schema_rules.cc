@@ -50,6 +50,12 @@ constexpr int kElementsOfSchema = 4;
 constexpr std::string_view kDefinitions = "#/$defs/";
 constexpr std::string_view kRulePrefix = "defs_";
 
+// xgrammar's own rule allows half a surrogate pair, which many JSON readers refuse.
+constexpr std::string_view kEscapeRules = R"(
+basic_escape ::= ["\\/bfnrt] | "u" [0-9a-cefA-CEF] hex hex hex | "u" [dD] [0-7] hex hex
+    | "u" [dD] [89abAB] hex hex "\\u" [dD] [c-fC-F] hex hex
+hex ::= [0-9a-fA-F])";
+
 bool is_one_of(std::string_view word, Keywords words) {
   return std::ranges::find(words, word) != words.end();
 }
@@ -485,7 +491,8 @@ class SchemaSimplifier {
     const std::string pattern = get(schema, "pattern", Json::value_t::string, at);
     if (!pattern.empty()) {
       enforce(at + "/pattern", [&] {
-        limits.expression = regex_expression(pattern, RegexUse::kSchema, rules_.budget_);
+        limits.expression =
+            regex_expression(pattern, skips_ ? RegexUse::kHint : RegexUse::kSchema, rules_.budget_);
       });
       if (has_length) unsupported(at, "pattern", " beside minLength or maxLength");
     }
@@ -508,6 +515,9 @@ class SchemaSimplifier {
         limited[key] = schema[key];
         // Converting it alone shows which keyword xgrammar refuses, and how large it gets.
         const std::string ebnf = schema_to_ebnf(limited.dump(), Spacing::kTemplate);
+        if (ebnf.find(R"(root_1 ::= (""))") != std::string::npos) {
+          fail("no number in the range has at most 6 decimal places; widen it");
+        }
         rules_.budget_.spend(static_cast<int64_t>(ebnf.size()) / 128);
         plain = limited;
       });
@@ -602,6 +612,7 @@ std::string SchemaRules::ebnf() const {
     const std::string name = line.substr(0, line.find(' '));
     const auto limited = strings_.find(name);
     if (limited != strings_.end()) line = name + " ::= " + json_string(limited->second);
+    if (name == "basic_escape") line = kEscapeRules;
     if (name != "root") text += line + '\n';
   }
   return text;
