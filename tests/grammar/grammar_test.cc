@@ -265,6 +265,7 @@ TEST(Schema, EnforcesKeywordsHoweverTheyAreCombined) {
                 "oneOf": [{"required": ["a"]}, {"required": ["b"]}]})",
             R"({"b": null})", "{}"},
            {R"({"type": "object", "required": ["a"]})", R"({"a": [1]})", "{}"},
+           {R"({"allOf": [{"type": "number"}, {"type": "integer"}]})", "1", "1.5"},
            {R"({"type": "string", "enum": ["a", 1]})", R"("a")", "1"},
            {R"({"type": ["string", "null"], "maxLength": 2})", "null", R"("abc")"},
            {R"({"maxLength": 2})", R"("é中")", "\"\t\""},
@@ -306,6 +307,7 @@ TEST(Schema, RefusalsNameThePlace) {
            {R"({"type": "text"})", "#/type"},
            {R"({"properties": []})", "#/properties: it must be a JSON object"},
            {R"({"maxItems": -1})", "#/maxItems"},
+           {R"({"enum": [1], "const": 2})", "no value"},
            {R"({"enum": []})", "no value"},
            {"false", "no value"},
            {"{", "not valid JSON"}}) {

@@ -230,7 +230,7 @@ class SchemaSimplifier {
         rules_.budget_.spend(kElementsOfSchema);
         options.push_back(of_type(schema, type, at));
       }
-      if (options.empty()) fail_at(at + "/type", "it lists no type");
+      if (options.empty()) fail_at(at + "/type", "it leaves no type that a value can have");
       return {{"anyOf", options}};
     }
     if (schema.contains("type")) return of_type(schema, schema["type"], at);
@@ -293,6 +293,10 @@ class SchemaSimplifier {
     if (forbids_properties_of(merged, own) || forbids_properties_of(own, merged)) {
       unsupported(at, "additionalProperties", " in a schema that is combined with more properties");
     }
+    if (merged.contains("prefixItems") != own.contains("prefixItems") &&
+        (own.contains("prefixItems") ? merged : own).contains("items")) {
+      unsupported(at, "prefixItems", " in a schema that is combined with one that has items");
+    }
     for (const auto& [key, value] : own.items()) {
       if (merged.contains(key)) {
         merge_keyword(key, merged[key], value, at);
@@ -326,7 +330,12 @@ class SchemaSimplifier {
       Json common = Json::array();
       const Json first = as_list(merged);
       for (const Json& item : as_list(value)) {
-        if (list_has(first, item)) common.push_back(item);
+        if (list_has(first, item)) {
+          common.push_back(item);
+        } else if (key == "type" && ((item == "integer" && list_has(first, "number")) ||
+                                     (item == "number" && list_has(first, "integer")))) {
+          common.push_back("integer");
+        }
       }
       merged = common;
     } else if (key.starts_with("min") || key == "exclusiveMinimum") {
@@ -358,16 +367,17 @@ class SchemaSimplifier {
   }
 
   Json of_values(const Json& schema, const std::string& at) {
-    const Json listed = schema.contains("const") ? Json::array({schema["const"]})
-                                                 : get(schema, "enum", Json::value_t::array, at);
+    const Json listed = schema.contains("enum") ? get(schema, "enum", Json::value_t::array, at)
+                                                : Json::array({schema["const"]});
     Json values = Json::array();
     for (const Json& value : listed) {
       rules_.budget_.spend(1 + static_cast<int64_t>(value.dump().size()) / 32);
+      if (schema.contains("const") && value != schema["const"]) continue;
       if (!schema.contains("type") || has_type(value, as_list(schema["type"]))) {
         values.push_back(value);
       }
     }
-    if (values.empty()) fail_at(at, "it lists no value of its type");
+    if (values.empty()) fail_at(at, "it lists no value that its other keywords allow");
     return {{"enum", values}};
   }
 
