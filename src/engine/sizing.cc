@@ -293,8 +293,8 @@ std::vector<std::string> describe_cuts(const Schedule& schedule, int model_conte
 }
 
 bool is_recurrent(const Plan& plan) {
-  return std::ranges::any_of(
-      plan.ops, [](const Op& op) { return std::holds_alternative<op::DeltaRule>(op); });
+  const ValueId progress = std::get<op::Embed>(plan.ops.front()).progress;
+  return slot_bytes(plan) > plan.values[progress].row_bytes();
 }
 
 std::string format_bytes(int64_t bytes) {
