@@ -192,14 +192,6 @@ int64_t TextModel::least_tokens(const Prompt& prompt) const {
   return static_cast<int64_t>(bytes / (kMostShrinking * longest_token_));
 }
 
-bool TextModel::reasons() const {
-  if (!chat_) return false;
-  Conversation trial{.thinking = true};
-  trial.messages.push_back({{"role", "user"}, {"content", "Why?"}});
-  const ChatPrompt prompt = chat_->encode(trial);
-  return prompt.in_reasoning || prompt.may_open_reasoning;
-}
-
 std::string TextModel::describe_defaults() const {
   std::string text;
   for_each_setting([&](std::string_view name, auto field) {

@@ -33,7 +33,7 @@ class TextModel {
   const std::string& chat_problem() const { return chat_problem_; }
   ToolFormat tool_format() const { return chat_ ? chat_->tool_format() : ToolFormat::kNone; }
   // Whether replies to a chat can have reasoning.
-  bool reasons() const;
+  bool reasons() const { return chat_ && chat_->reasons(); }
 
   // What a query gets where it is silent. Its stop_tokens are all of the model's end tokens.
   const GenerationConfig& defaults() const { return defaults_; }

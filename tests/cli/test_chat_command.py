@@ -62,7 +62,7 @@ def test_editing_history_and_pastes(strait, thinker):
 def test_a_full_context_loses_nothing(strait, thinker):
     with Terminal(strait.command("chat", thinker, "--max-model-len", 128)) as terminal:
         terminal.until_prompt()
-        terminal.type("first\r")
+        terminal.type("long enough to be saved\r")
         [(first, _)] = prompt_counts(terminal.until_prompt())
         terminal.type("long " * 30 + "\r")
         assert re.search("too long.*holds 128.*/clear", terminal.until_prompt())
@@ -91,6 +91,6 @@ def test_a_hybrid_never_reads_a_turn_twice(strait, hybrid_copy, shared_dir, temp
     _, err = strait.both("chat", hybrid_copy, thinking, "--max-tokens", 12, stdin=lines)
     counts = prompt_counts(err)
     assert len(counts) == 3
-    think_block = len(["<think>", "\n\n", "</think>", "\n\n"])
+    opening = len(["<|im_start|>", *"assistant\n", "<think>", "\n\n", "</think>", "\n\n"])
     for before, (_, cached) in zip(counts, counts[1:], strict=False):
-        assert cached >= sum(before) - think_block
+        assert cached >= sum(before) - opening

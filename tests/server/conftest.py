@@ -8,6 +8,9 @@ from server_support import Server
 
 REAL_TEMPLATES = ["qwen3.5-small", "qwen3.5", "qwen3.6", "qwen3.8"]
 
+# With room for every test's states, so that what one finds cached does not depend on the others.
+SHARED = ["--served-model-name", "hybrid", "--max-saved-states", 4096]
+
 
 @pytest.fixture(scope="session")
 def hybrid_model(tmp_path_factory):
@@ -58,7 +61,7 @@ def smollm2_server(start_shared_server, smollm2):
 
 @pytest.fixture(scope="session")
 def hybrid_server(start_shared_server):
-    return start_shared_server("--served-model-name", "hybrid")
+    return start_shared_server(*SHARED)
 
 
 @pytest.fixture(scope="session")
@@ -84,7 +87,7 @@ def scripted_with(start_shared_server, template_file):
 
     @cache
     def server_for(template):
-        flags = ["--served-model-name", "hybrid", "--chat-template", template_file(template)]
+        flags = [*SHARED, "--chat-template", template_file(template)]
         server = start_shared_server(*flags, scripted=True)
         server.template = template
         return server
