@@ -150,6 +150,8 @@ int32_t CacheAccounts::save(Holding& holding, CacheKey key, SavedState state, bo
 
   const bool lacks_slot = !own_slot && !slots_.can_take();
   if (lacks_slot || states_.count() == most_states_) {
+    // A busy server's cache is always full, so there the shortest prompts pay for no save.
+    if (!own_slot && state.length < kLeastWorthSaving) return kNoSlot;
     const int32_t victim = states_.choose_victim(awaited ? nullptr : &state, lacks_slot);
     if (victim == kNoSlot) return kNoSlot;
     evict(*states_[victim].node);

@@ -18,13 +18,15 @@ void SavePoints::choose(int prompt, int resumed, int parting, std::span<const in
   points_.clear();
   resumed_ = resumed;
   const auto offer = [&](int length) {
-    if (length > resumed && length >= kLeastWorthSaving) add(length);
+    if (length > resumed) add(length);
   };
   for (const int fork : forks) offer(fork);
 
   // The last token of a prompt always runs, since the reply is sampled from its row.
   const int repeat = prompt - 1;
-  if (parting - resumed >= kFewTokens || parting == repeat) offer(parting);
+  if (parting >= kLeastWorthSaving && (parting - resumed >= kFewTokens || parting == repeat)) {
+    offer(parting);
+  }
   const std::span<const Point> earlier = between(0, repeat);
   if (repeat - (earlier.empty() ? resumed : earlier.back().length) >= kLeastWorthRepeating) {
     offer(repeat);

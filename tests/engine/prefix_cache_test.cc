@@ -216,6 +216,14 @@ TEST(PrefixCache, UnrelatedShortPromptsCostNoSavesAndKeepNoIdlePages) {
   EXPECT_EQ(engine.scheduler().cache().pages().in_use(), 5 * pages_for(104));
 }
 
+TEST(PrefixCache, TheShortestForksAreSavedOnlyInFreeRoom) {
+  SimulatedEngine engine(kLimits, with_states(4), 2);
+  take_turn(engine, text(24), {20});
+  EXPECT_EQ(cached_tokens(engine, parting_at(text(24), 22)), 20);
+  for (int i = 1; i < 50; ++i) take_turn(engine, text(24, i), {20});
+  EXPECT_EQ(saves_made(engine), 2);
+}
+
 TEST(PrefixCache, TouchesOnlyItsBudgetOfPagesAndDropsTheOldest) {
   Policy policy = kAttention;
   policy.extra_pages = 10;
