@@ -84,6 +84,8 @@ def compare_prompts(driver, reference, **variables):
     for _ in range(40):
         messages = random_conversation(rng, plain=True)
         ending = rng.choice(["add_generation_prompt", "continue_final_message", None])
+        if ending == "continue_final_message" and "<think>" in messages[-1]["content"]:
+            continue  # transformers refuses a message that the template takes apart
         options = {"add_generation_prompt": False, **({ending: True} if ending else {})}
         ids = reference.apply_chat_template(messages, return_dict=False, **options, **variables)
         assert driver("chat", messages=messages, **options, **variables)["ids"] == ids
