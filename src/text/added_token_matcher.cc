@@ -1,5 +1,6 @@
 #include "text/added_token_matcher.h"
 
+#include <algorithm>
 #include <string_view>
 
 namespace strait {
@@ -18,27 +19,33 @@ void AddedTokenMatcher::add(const AddedToken& token) {
   if (token.text.empty()) return;
   size_t node = 0;
   for (const char byte : token.text) {
-    const auto [child, is_new] = children_.try_emplace(edge(node, byte), nodes_.size());
-    if (is_new) nodes_.emplace_back();
-    node = child->second;
+    if (nodes_[node].next_bytes.find(byte) == std::string::npos) {
+      nodes_[node].next_bytes += byte;
+      nodes_[node].children.push_back(nodes_.size());
+      nodes_.emplace_back();
+    }
+    node = nodes_[node].children[nodes_[node].next_bytes.find(byte)];
   }
-  nodes_[node] = {token.id, least_trusted_origin(token)};
+  nodes_[node].id = token.id;
+  nodes_[node].least_trusted = least_trusted_origin(token);
   first_bytes_.set(static_cast<unsigned char>(token.text.front()));
 }
 
 std::optional<AddedTokenMatcher::Match> AddedTokenMatcher::next(const MarkedText& text, size_t from,
                                                                 size_t until) const {
-  if (children_.empty()) return std::nullopt;
+  if (first_bytes_.none()) return std::nullopt;
   const std::string_view bytes = std::string_view(text.str()).substr(0, until);
   for (size_t begin = from; begin < bytes.size(); ++begin) {
     if (!first_bytes_[static_cast<unsigned char>(bytes[begin])]) continue;
     std::optional<Match> longest;
-    for (size_t end = begin, node = 0; end < bytes.size();) {
-      const auto child = children_.find(edge(node, bytes[end++]));
-      if (child == children_.end()) break;
-      node = child->second;
-      const auto& [id, least_trusted] = nodes_[node];
-      if (id && text.origin(begin, end - begin) <= least_trusted) longest = Match{begin, end, *id};
+    const Node* node = &nodes_.front();
+    for (size_t end = begin; end < bytes.size();) {
+      const auto next = std::ranges::find(node->next_bytes, bytes[end++]);
+      if (next == node->next_bytes.end()) break;
+      node = &nodes_[node->children[next - node->next_bytes.begin()]];
+      if (node->id && text.origin(begin, end - begin) <= node->least_trusted) {
+        longest = Match{begin, end, *node->id};
+      }
     }
     if (longest) return longest;
   }

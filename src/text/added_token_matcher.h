@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <unordered_map>
+#include <string>
 #include <vector>
 
 #include "text/marked_text.h"
@@ -28,13 +28,12 @@ class AddedTokenMatcher {
   struct Node {
     std::optional<int32_t> id;
     Origin least_trusted = Origin::kTemplate;
+    std::string next_bytes;  // beside `children`
+    std::vector<size_t> children;
   };
-
-  static size_t edge(size_t node, unsigned char byte) { return (node << 8) | byte; }
 
   // A trie, with the root first.
   std::vector<Node> nodes_{1};
-  std::unordered_map<size_t, size_t> children_;
   std::bitset<256> first_bytes_;
 };
 

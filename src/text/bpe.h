@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ class Bpe {
   std::string_view bytes(int32_t id) const {
     return {bytes_.data() + offsets_[id], offsets_[id + 1] - offsets_[id]};
   }
+  int32_t byte_id(char byte) const { return byte_ids_[static_cast<unsigned char>(byte)]; }
   int32_t find(std::string_view bytes) const { return id_slots_[id_slot(bytes)]; }
 
   // A token as the tokenizer's file spells it.
@@ -38,6 +40,19 @@ class Bpe {
   void merge(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const;
 
  private:
+  // A character of two or three bytes that is sure to become one token before any part of it joins
+  // a neighbour, so that merging may start from that token. Whether it is sure depends on whether
+  // the byte before it is ASCII.
+  struct Character {
+    int32_t after_ascii = kNone, after_other = kNone;
+  };
+  struct EarliestMerges;
+
+  void merge_symbols(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const;
+  Character analyse_character(std::string_view text, const EarliestMerges& earliest) const;
+  // Fills the symbols that merging starts from, and returns their number.
+  int32_t first_symbols(std::string_view piece, Workspace::Symbol* symbols) const;
+
   // Where a key is, or else the empty slot where it belongs.
   size_t id_slot(std::string_view bytes) const;
   size_t rank_slot(uint64_t pair) const;
@@ -51,7 +66,12 @@ class Bpe {
   // a pair of ids and its rank in one word.
   std::vector<int32_t> id_slots_;
   std::vector<uint64_t> rank_slots_;
-  std::vector<uint32_t> byte_pair_ranks_;
+  // A Bloom filter of the pairs. Most lookups find nothing, and this one stays in the cache.
+  std::vector<uint64_t> pair_filter_;
+  std::vector<uint32_t> low_ranks_;  // of all pairs of the lowest ids, which are usually the bytes
+  // By id, set once merging a token's own bytes has been seen to give that token.
+  mutable std::vector<std::atomic<bool>> merges_whole_;
+  std::vector<Character> characters_;  // by code point
   std::array<int32_t, 256> byte_ids_{};
 };
 

@@ -1,6 +1,5 @@
 #include "text/marked_text.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace strait {
@@ -10,8 +9,10 @@ MarkedText::MarkedText(std::string text, Origin origin)
 
 Origin MarkedText::origin(size_t begin, size_t count) const {
   const std::string_view range = std::string_view(origins_).substr(begin, count);
-  if (range.empty()) return Origin::kTemplate;
-  return static_cast<Origin>(*std::max_element(range.begin(), range.end()));
+  for (const Origin origin : {Origin::kUser, Origin::kAssistant}) {
+    if (range.find(static_cast<char>(origin)) != std::string_view::npos) return origin;
+  }
+  return Origin::kTemplate;
 }
 
 MarkedText MarkedText::substr(size_t begin, size_t count) const {

@@ -17,7 +17,7 @@ namespace strait {
 namespace {
 
 constexpr size_t kMaxTextBytes = size_t{1} << 30;
-constexpr size_t kMaxRememberedPieces = size_t{1} << 15;
+constexpr size_t kMaxRememberedPieces = size_t{1} << 14;
 
 }  // namespace
 
@@ -123,15 +123,16 @@ class Tokenizer::Encoding {
   }
 
   void add_piece(std::string_view piece) {
+    if (const int32_t id = tables_.bpe.byte_id(piece[0]); piece.size() == 1 && id != Bpe::kNone) {
+      return ids_.push_back(id);
+    }
     Remembered& earlier =
         remembered_[std::hash<std::string_view>()(piece) & (remembered_.size() - 1)];
+    const auto begin = static_cast<uint32_t>(ids_.size());
     if (earlier.piece == piece) {
       for (size_t at = earlier.begin; at < earlier.end; ++at) ids_.push_back(ids_[at]);
-      return;
-    }
-    const auto begin = static_cast<uint32_t>(ids_.size());
-    const int32_t whole = tables_.ignore_merges ? tables_.bpe.find(piece) : Bpe::kNone;
-    if (whole != Bpe::kNone && !tables_.is_special(whole)) {
+    } else if (const int32_t whole = tables_.ignore_merges ? tables_.bpe.find(piece) : Bpe::kNone;
+               whole != Bpe::kNone && !tables_.is_special(whole)) {
       ids_.push_back(whole);
     } else {
       tables_.bpe.merge(piece, ids_, workspace_);

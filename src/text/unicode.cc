@@ -47,7 +47,7 @@ size_t skip_ascii(std::string_view text, size_t at) {
     std::memcpy(&word, text.data() + at, sizeof word);
     if ((word & 0x8080808080808080) != 0) break;
   }
-  while (at < text.size() && (text[at] & 0x80) == 0) ++at;
+  while (at < text.size() && is_ascii(text[at])) ++at;
   return at;
 }
 

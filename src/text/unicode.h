@@ -18,6 +18,7 @@ struct CodePoint {
 // The character that starts at `offset`, which is inside the text.
 CodePoint code_point_at(std::string_view text, size_t offset);
 std::string to_utf8(int32_t code_point);
+inline bool is_ascii(char byte) { return (byte & 0x80) == 0; }
 inline bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
 
 // Fails unless `text` is UTF-8. `what` names it in the message.

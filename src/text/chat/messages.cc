@@ -131,12 +131,12 @@ void TemplateMessages::add_turn(const Dict& given, std::string_view role, size_t
   ends_with_tool_result_ = role == "tool";
   const std::string_view content = content_of(given, index);
   Dict fields = given;
-  Origin origin = Origin::kUser;
+  if (content.empty()) fields.set("content", Value::of_string(""));
   if (role == "assistant") {
     // The model's own words may hold its tags, and must come back as the tokens that it chose.
-    origin = Origin::kAssistant;
+    fields.set("content", Value::of_string(content, Origin::kAssistant));
     if (const Value reasoning = given.get("reasoning_content"); reasoning.is_string()) {
-      fields.set("reasoning_content", Value::of_string(reasoning.str(), origin));
+      fields.set("reasoning_content", Value::of_string(reasoning.str(), Origin::kAssistant));
     }
     if (const Value calls = given.get("tool_calls"); calls.truthy()) {
       fields.set("tool_calls", calls_of(calls, index));
@@ -148,7 +148,8 @@ void TemplateMessages::add_turn(const Dict& given, std::string_view role, size_t
         text.starts_with("<tool_response>") && text.ends_with("</tool_response>");
     if (!ends_with_tool_result_) replies_since_query_ = 0;
   }
-  messages_.push_back(message_of(role, Value::of_string(content, origin), std::move(fields)));
+  Value text = fields.get("content");
+  messages_.push_back(message_of(role, std::move(text), std::move(fields)));
 }
 
 void TemplateMessages::mark_final_message() {

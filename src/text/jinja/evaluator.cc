@@ -52,17 +52,18 @@ Value loop_state(const List& items, int64_t index) {
     return keys;
   }();
   const int64_t left = std::ssize(items) - index;
-  const Value values[] = {Value::of_bool(index == 0),
-                          Value::of_bool(left == 1),
-                          Value::of_int(index),
-                          Value::of_int(index + 1),
-                          index > 0 ? items[index - 1] : Value(),
-                          left > 1 ? items[index + 1] : Value(),
-                          Value::of_int(std::ssize(items)),
-                          Value::of_int(left - 1),
-                          Value::of_int(left)};
+  Value values[] = {Value::of_bool(index == 0),
+                    Value::of_bool(left == 1),
+                    Value::of_int(index),
+                    Value::of_int(index + 1),
+                    index > 0 ? items[index - 1] : Value(),
+                    left > 1 ? items[index + 1] : Value(),
+                    Value::of_int(std::ssize(items)),
+                    Value::of_int(left - 1),
+                    Value::of_int(left)};
   Dict state;
-  for (size_t at = 0; at < kKeys.size(); ++at) state.set(kKeys[at], values[at]);
+  state.reserve(kKeys.size());
+  for (size_t at = 0; at < kKeys.size(); ++at) state.set(kKeys[at], std::move(values[at]));
   return Value::of_dict(std::move(state));
 }
 
@@ -206,8 +207,11 @@ class Evaluator {
         return is_method ? Value::of_builtin(node.name) : get_item(object, node.value);
       }
       case Kind::kBinary: {
-        const Value left = part(0);
-        return apply_operator(node.name, left, part(1));
+        Value left = part(0);
+        const Value right = part(1);
+        // A chain of additions grows one string.
+        if (node.name == "+" && left.extend(right)) return left;
+        return apply_operator(node.name, left, right);
       }
       case Kind::kFilter: {
         const Value subject = part(0);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <map>
 #include <utility>
 
@@ -23,7 +24,11 @@ bool less(const Value& left, const Value& right) {
 }
 
 bool contains(const Value& container, const Value& item) {
-  if (container.is_string()) return container.str().find(item.str()) != std::string::npos;
+  if (container.is_string()) {
+    // Unlike find, it takes linear time.
+    const std::string& text = container.str();
+    return memmem(text.data(), text.size(), item.str().data(), item.str().size()) != nullptr;
+  }
   if (container.is_dict()) return container.dict().contains(item);
   const Value items = container.iterate();
   return std::ranges::find(items.list(), item) != items.list().end();

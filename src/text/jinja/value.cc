@@ -158,6 +158,14 @@ void Value::set_attribute(std::string_view name, Value value) const {
   static_cast<Dict*>(object_.get())->set(name, std::move(value));
 }
 
+bool Value::extend(const Value& more) {
+  if (!is_string() || !more.is_string() || object_.use_count() != 1) return false;
+  check_text_size(weight() + more.weight());
+  static_cast<MarkedText*>(object_.get())->append(more.text());
+  weight_ += more.weight_;
+  return true;
+}
+
 Value Value::iterate() const {
   require(is_iterable(), "something to loop over");
   if (is_list()) return *this;

@@ -21,7 +21,7 @@ class Dict;
 struct Node;
 using List = std::vector<Value>;
 
-// A Python value. Copies are cheap, and only a namespace ever changes.
+// A Python value. Copies are cheap, and only a namespace is ever seen to change.
 class Value {
  public:
   enum class Kind : uint8_t {
@@ -81,6 +81,9 @@ class Value {
   const Node& macro() const;
   void set_attribute(std::string_view name, Value value) const;
 
+  // Appends to a string that no other value shares. Otherwise false, and nothing changes.
+  bool extend(const Value& more);
+
   // As a list: the characters of a string, the keys of a dict, nothing of an undefined value.
   Value iterate() const;
 
@@ -117,6 +120,7 @@ class Dict {
   Value get(const Value& key) const;
   Value get(std::string_view key) const;
   bool contains(const Value& key) const { return find(key) != nullptr; }
+  void reserve(size_t entries) { entries_.reserve(entries); }
   void set(Value key, Value value);
   void set(std::string_view key, Value value);
   // (key, value) tuples.
