@@ -1,6 +1,5 @@
 #include "text/added_token_matcher.h"
 
-#include <algorithm>
 #include <string_view>
 
 namespace strait {
@@ -33,16 +32,20 @@ void AddedTokenMatcher::add(const AddedToken& token) {
 
 std::optional<AddedTokenMatcher::Match> AddedTokenMatcher::next(const MarkedText& text, size_t from,
                                                                 size_t until) const {
-  if (first_bytes_.none()) return std::nullopt;
+  const std::string& starts = nodes_.front().next_bytes;
+  if (starts.empty()) return std::nullopt;
   const std::string_view bytes = std::string_view(text.str()).substr(0, until);
   for (size_t begin = from; begin < bytes.size(); ++begin) {
+    // Usually every token begins with '<', which can be searched for many bytes at a time.
+    if (starts.size() == 1) begin = bytes.find(starts[0], begin);
+    if (begin == std::string::npos) break;
     if (!first_bytes_[static_cast<unsigned char>(bytes[begin])]) continue;
     std::optional<Match> longest;
     const Node* node = &nodes_.front();
     for (size_t end = begin; end < bytes.size();) {
-      const auto next = std::ranges::find(node->next_bytes, bytes[end++]);
-      if (next == node->next_bytes.end()) break;
-      node = &nodes_[node->children[next - node->next_bytes.begin()]];
+      const size_t next = node->next_bytes.find(bytes[end++]);
+      if (next == std::string::npos) break;
+      node = &nodes_[node->children[next]];
       if (node->id && text.origin(begin, end - begin) <= node->least_trusted) {
         longest = Match{begin, end, *node->id};
       }

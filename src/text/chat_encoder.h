@@ -11,6 +11,15 @@
 
 namespace strait {
 
+struct ChatPrompt {
+  std::vector<int32_t> ids;
+  bool in_reasoning = false;        // it ends inside an open <think>
+  bool may_open_reasoning = false;  // the reply may begin with a <think> of its own
+  std::string text;                 // if it was asked for
+  // Lengths of `ids`, rising, at which later prompts are likely to part from this one.
+  std::vector<int> fork_points;
+};
+
 // Turns conversations into a model's prompts. It is immutable, and any number of threads may use
 // one.
 class ChatEncoder {

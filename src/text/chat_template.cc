@@ -2,27 +2,19 @@
 
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <sstream>
 #include <utility>
 
 #include "base/error.h"
 #include "text/jinja/evaluator.h"
-#include "text/jinja/from_json.h"
-#include "text/jinja/strings.h"
 #include "text/json_file.h"
-#include "text/reasoning_splitter.h"
 
 namespace strait {
 namespace {
 
 using jinja::Value;
 using nlohmann::json;
-
-bool ends_in_reasoning(const MarkedText& prompt) {
-  const std::string_view text = jinja::strip(prompt.str(), jinja::Ends::kRight);
-  return text.ends_with(kThinkOpen) &&
-         prompt.origin(text.size() - kThinkOpen.size(), kThinkOpen.size()) != Origin::kUser;
-}
 
 json read_if_present(const std::filesystem::path& path) {
   return std::filesystem::exists(path) ? read_tokenizer_file(path) : json();
@@ -119,27 +111,6 @@ MarkedText ChatTemplate::render(const jinja::Dict& variables) const {
   for (const auto& [name, text] : named_tokens_) globals.set(name, Value::of_string(text));
   for (const auto& [name, value] : variables.entries()) globals.set(name, value);
   return jinja::render(program_->root, std::move(globals));
-}
-
-ChatPrompt ChatTemplate::encode(const Tokenizer& tokenizer, std::span<const ChatMessage> messages,
-                                std::optional<bool> enable_thinking) const {
-  jinja::List turns;
-  for (const ChatMessage& message : messages) {
-    const Origin origin = message.role == "assistant" ? Origin::kAssistant : Origin::kUser;
-    jinja::Dict turn;
-    turn.set("role", Value::of_string(message.role));
-    turn.set("content", jinja::from_text(message.content, origin));
-    if (!message.reasoning_content.empty()) {
-      turn.set("reasoning_content", jinja::from_text(message.reasoning_content, origin));
-    }
-    turns.push_back(Value::of_dict(std::move(turn)));
-  }
-  jinja::Dict variables;
-  variables.set("messages", Value::of_list(std::move(turns)));
-  variables.set("add_generation_prompt", Value::of_bool(true));
-  if (enable_thinking) variables.set("enable_thinking", Value::of_bool(*enable_thinking));
-  const MarkedText prompt = render(variables);
-  return {tokenizer.encode(prompt), ends_in_reasoning(prompt)};
 }
 
 }  // namespace strait

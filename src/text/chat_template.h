@@ -1,38 +1,18 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
-#include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "text/marked_text.h"
-#include "text/tokenizer.h"
 
 namespace strait {
 
 namespace jinja {
 class Dict;
 }
-
-struct ChatMessage {
-  std::string role;
-  std::string content;
-  std::string reasoning_content;  // left out of the message when empty
-};
-
-struct ChatPrompt {
-  std::vector<int32_t> ids;
-  bool in_reasoning = false;        // it ends inside an open <think>
-  bool may_open_reasoning = false;  // the reply may begin with a <think> of its own
-  std::string text;                 // if it was asked for
-  // Lengths of `ids`, rising, at which later prompts are likely to part from this one.
-  std::vector<int> fork_points;
-};
 
 // A model's Jinja chat template, rendered as transformers' apply_chat_template does. It is
 // immutable, and any number of threads may use one.
@@ -58,10 +38,6 @@ class ChatTemplate {
 
   // Beside `variables`, the template sees the named tokens, and tools and documents that are none.
   MarkedText render(const jinja::Dict& variables) const;
-
-  // The template has its own default for thinking.
-  ChatPrompt encode(const Tokenizer& tokenizer, std::span<const ChatMessage> messages,
-                    std::optional<bool> enable_thinking = std::nullopt) const;
 
  private:
   struct Program;

@@ -32,7 +32,7 @@ std::string from_oniguruma(std::string_view pattern) {
 
 }  // namespace
 
-SplitPattern::SplitPattern(std::string_view pattern) {
+SplitPattern::SplitPattern(std::string_view pattern) : ascii_split_(ascii_split_for(pattern)) {
   const std::string source = from_oniguruma(pattern);
   int error = 0;
   PCRE2_SIZE offset = 0;
@@ -58,6 +58,11 @@ void SplitPattern::split(std::string_view text,
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
   const auto search = compiled_ ? pcre2_jit_match : pcre2_match;
   for (size_t at = 0; at < text.size();) {
+    if (const size_t length = ascii_split_ ? ascii_split_(text.substr(at)) : 0; length > 0) {
+      visit(text.substr(at, length));
+      at += length;
+      continue;
+    }
     const int found = search(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
                              at, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), context.get());
     if (found == PCRE2_ERROR_NOMATCH) return visit(text.substr(at));

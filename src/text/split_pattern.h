@@ -4,6 +4,8 @@
 #include <memory>
 #include <string_view>
 
+#include "text/ascii_split.h"
+
 struct pcre2_real_code_8;
 
 namespace strait {
@@ -18,6 +20,7 @@ class SplitPattern {
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;
+  AsciiSplit ascii_split_;
   bool compiled_ = false;  // to machine code
 };
 

@@ -4,6 +4,7 @@ import random
 import pytest
 from text_support import FAMILIES, SPECIAL, TAGS, StraitError, random_text
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 
 @pytest.fixture(params=[*FAMILIES, "real"])
@@ -69,6 +70,33 @@ def test_characters_are_classed_and_normalised_alike(driver, tmp_path, descripti
     for start in range(0, len(points), 64):
         text = "".join(f"z{c}..{c}a\u0345{c}\u0334\n" for c in map(chr, points[start : start + 64]))
         assert driver("encode", text) == reference.encode(text).ids, hex(points[start])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "smollm2"])
+def test_any_order_of_merges_gets_the_same_ids(driver, trained, tmp_path, family):
+    # Random merges join parts of characters to their neighbours, and show every cut between pieces.
+    rng = random.Random(3)
+    description = json.loads((trained[family] / "tokenizer.json").read_text())
+    model = description["model"]
+    alphabet = [token for token in model["vocab"] if len(token) == 1]
+    description["added_tokens"] = []
+    spell = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+    for characters in ["中丸文é я", "as'S1. \t\r\n\x1cé"] * 15:
+        texts = ["".join(rng.choices(characters, k=40)) for _ in range(20)]
+        symbols = [*spell("".join(texts))[0][0]]
+        merges = []
+        for _ in range(rng.choice([10, 40, 150])):
+            at = rng.randrange(len(symbols) - 1)
+            merges.append(symbols[at : at + 2])
+            symbols[at : at + 2] = ["".join(merges[-1])]
+        tokens = dict.fromkeys(alphabet + ["".join(merge) for merge in merges])
+        model["vocab"] = {token: index for index, token in enumerate(tokens)}
+        model["merges"] = list(dict.fromkeys(map(tuple, merges)))
+        rng.shuffle(model["merges"])
+        load(driver, tmp_path, description)
+        reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+        for text in texts:
+            assert driver("encode", text) == reference.encode(text).ids, ascii(text)
 
 
 def test_merges_may_be_strings_and_the_file_may_have_a_byte_order_mark(

@@ -61,10 +61,7 @@ Value loop_state(const List& items, int64_t index) {
                     Value::of_int(std::ssize(items)),
                     Value::of_int(left - 1),
                     Value::of_int(left)};
-  Dict state;
-  state.reserve(kKeys.size());
-  for (size_t at = 0; at < kKeys.size(); ++at) state.set(kKeys[at], std::move(values[at]));
-  return Value::of_dict(std::move(state));
+  return Value::of_dict(Dict(kKeys, values));
 }
 
 class Evaluator {

@@ -195,6 +195,12 @@ bool Value::operator==(const Value& other) const {
          });
 }
 
+Dict::Dict(const List& keys, std::span<Value> values) {
+  entries_.reserve(keys.size());
+  for (size_t at = 0; at < keys.size(); ++at)
+    entries_.emplace_back(keys[at], std::move(values[at]));
+}
+
 size_t Dict::position(const Value& key) const {
   if (key.is_string()) return position(key.str());
   return std::ranges::find(entries_, key, &Entry::first) - entries_.begin();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -113,6 +114,10 @@ class Dict {
  public:
   using Entry = std::pair<Value, Value>;
 
+  Dict() = default;
+  // The keys are few and distinct, and as many as the values, which are moved from.
+  Dict(const List& keys, std::span<Value> values);
+
   const std::vector<Entry>& entries() const { return entries_; }
   // Null if the key is absent.
   const Value* find(const Value& key) const { return value_at(position(key)); }
@@ -120,7 +125,6 @@ class Dict {
   Value get(const Value& key) const;
   Value get(std::string_view key) const;
   bool contains(const Value& key) const { return find(key) != nullptr; }
-  void reserve(size_t entries) { entries_.reserve(entries); }
   void set(Value key, Value value);
   void set(std::string_view key, Value value);
   // (key, value) tuples.
