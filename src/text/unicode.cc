@@ -115,8 +115,8 @@ std::optional<MarkedText> normalize_nfc(const MarkedText& text, size_t begin, si
       continue;
     }
     // The character before the run may take an accent from it.
-    size_t first = at;
-    while (first > begin && is_continuation_byte(bytes[--first])) continue;
+    size_t first = at > begin ? at - 1 : at;
+    while (is_continuation_byte(bytes[first])) --first;
     if (is_in(kAfterUnicode9, code_point_at(bytes, first).value)) first = at;
     do {
       at += point.length;
