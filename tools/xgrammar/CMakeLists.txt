@@ -10,10 +10,16 @@ set(hot_sources ${sources})
 list(FILTER hot_sources INCLUDE REGEX
   "/(earley_parser|fsm|grammar_compiler|grammar_functor|grammar_matcher|tokenizer_info)\\.cc$")
 set_source_files_properties(${hot_sources} PROPERTIES COMPILE_OPTIONS -O1)
+# These are small, and compile sooner as one.
+set(small_sources ${sources})
+list(FILTER small_sources INCLUDE REGEX
+  "/(converter_ext/.*|config|grammar_builder|grammar_printer|regex_converter|suffix_automata|testing)\\.cc$")
+set_source_files_properties(${small_sources} PROPERTIES UNITY_GROUP small)
 
 # The linker keeps the first copy of an inline function, which should be an optimised one.
 add_library(xgrammar STATIC ${hot_sources} ${sources})
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 POSITION_INDEPENDENT_CODE ON)
+set_target_properties(xgrammar PROPERTIES
+  CXX_STANDARD 17 POSITION_INDEPENDENT_CODE ON UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # With XGRAMMAR_LOG_CUSTOMIZE, its errors and warnings go to Strait and not to standard error.
 target_compile_definitions(xgrammar PRIVATE
   NDEBUG XGRAMMAR_LOG_CUSTOMIZE=1 XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
