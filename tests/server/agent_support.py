@@ -1,4 +1,4 @@
-"""Talks to the Messages and Responses APIs, and holds every reply to the official clients' types."""
+"""Talks to the Messages and Responses APIs, and holds replies to the official clients' types."""
 
 import json
 import re
