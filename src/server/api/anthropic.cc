@@ -138,9 +138,9 @@ ToolUse read_tools(Body& body) {
           fmt::format("skipping a tool of type {}, which only Anthropic defines", quote(type)));
       continue;
     }
-    use.tools.push_back(function_tool(*tool["name"].required().take_string(),
-                                      tool["description"].take_string(),
-                                      tool["input_schema"].required().take_object()));
+    use.tools.push_back(
+        function_tool(*tool["name"].required().take_string(), tool["description"].take_string(),
+                      tool["input_schema"].required().take_object(), tool["strict"].flag()));
   }
 
   const Field choice = body["tool_choice"];

@@ -66,13 +66,14 @@ void History::place_results() {
 }
 
 Json function_tool(std::string name, std::optional<std::string> description,
-                   std::optional<Json> parameters) {
+                   std::optional<Json> parameters, std::optional<bool> strict) {
   Json tool;
   tool["type"] = "function";
   Json& function = tool["function"];
   function["name"] = std::move(name);
   if (description) function["description"] = std::move(*description);
   if (parameters) function["parameters"] = std::move(*parameters);
+  if (strict == true) function["strict"] = true;
   return tool;
 }
 

@@ -41,6 +41,6 @@ class History {
 
 // A tool as ToolUse holds it.
 Json function_tool(std::string name, std::optional<std::string> description,
-                   std::optional<Json> parameters);
+                   std::optional<Json> parameters, std::optional<bool> strict);
 
 }  // namespace strait::server

@@ -89,8 +89,8 @@ void ResponsesTools::add_tool(const Field& tool, const std::string& space,
   if (!preface.empty()) description = fmt::format("{}\n\n{}", preface, description.value_or(""));
   std::optional<Json> parameters = tool["parameters"].take_object();
   if (custom) parameters.emplace(custom_parameters(tool["format"]));
-  functions_.push_back(
-      function_tool(std::move(function), std::move(description), std::move(parameters)));
+  functions_.push_back(function_tool(std::move(function), std::move(description),
+                                     std::move(parameters), tool["strict"].flag()));
 }
 
 ToolUse ResponsesTools::take_tool_use(const Field& choice) {
