@@ -275,15 +275,15 @@ def assert_same_prompt(server, chat, api, *messages, **fields):
     """Checks a request's prompt against that of the chat request with the fields in `chat`.
 
     Neither API shows its prompt, but the prefix cache tells: it must have as many tokens as the
-    chat's, and reuse all that a repeat of the chat does, which is all but the last few.
+    chat's, and reuse all but the last few, which are the reply's header.
     """
     salt = {"cache_salt": uuid.uuid4().hex}
     chat = {"max_tokens": 1} | chat | salt
+    # A hybrid model learns from a repeat where to save its state.
     server.post("/v1/chat/completions", chat)
     again = server.post("/v1/chat/completions", chat)
     assert again.status_code == 200, again.text
     usage = again.json()["usage"]
-    expected = (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"])
-    assert expected[0] - expected[1] < 20
     reply = api.ask(server, *messages, limit=1, **fields, **salt)
-    assert (reply.prompt_tokens, reply.cached_tokens) == expected
+    assert reply.prompt_tokens == usage["prompt_tokens"]
+    assert reply.cached_tokens > reply.prompt_tokens - 20

@@ -235,15 +235,16 @@ def test_tool_loop_computes_only_new_tokens(api, templated):
 @pytest.mark.parametrize("stream", [False, True])
 def test_context_overflow(api, scripted, stream):
     framing = api.ask(scripted, "x", limit=1).prompt_tokens - 1
-    response = api.post(scripted, "x" * (CONTEXT + 1 - framing), stream=stream)
+    response = api.post(scripted, "x" * (CONTEXT - framing), stream=stream)
     assert response.status_code == 400
     error = response.json()["error"]
     assert error["type"] == "invalid_request_error"
     if api is RESPONSES:
         assert error["code"] == "context_length_exceeded"
     else:
-        assert error["message"].startswith(f"prompt is too long: {CONTEXT + 1} tokens > ")
-        assert error["message"].split()[8].rstrip(";") == "maximum"
+        assert error["message"].startswith(
+            f"prompt is too long: {CONTEXT} tokens > {CONTEXT - 1} maximum"
+        )
 
 
 def test_media_urls(api, scripted):
@@ -266,7 +267,8 @@ def test_media_urls(api, scripted):
 
 
 def test_failure_ends_a_stream_with_an_event(api, scripted):
-    with scripted.script([*scripted.encode(thought("So")), NAN_LOGPROB]):
+    # A failure before the stream has begun gets a status instead, so this one comes late.
+    with scripted.script([*scripted.encode(thought("x" * 3000)), NAN_LOGPROB], [NAN_LOGPROB]):
         last = api.events(scripted)[-1]
         assert api.refusal(scripted, status=500)
     if api is MESSAGES:

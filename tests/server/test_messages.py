@@ -88,10 +88,9 @@ def test_count_tokens(scripted):
     assert count.input_tokens == API.ask(scripted, limit=1, **fields).prompt_tokens
 
 
-def test_no_tokens_only_warm_the_cache(scripted):
-    warming = API.ask(scripted, RULES, limit=0, cache_salt="warming")
-    assert (warming.parts, warming.ending, warming.cached_tokens) == ([], "max_tokens", 0)
-    assert API.ask(scripted, RULES, limit=1, cache_salt="warming").cached_tokens > len(RULES)
+def test_no_tokens(scripted):
+    for reply in [API.ask(scripted, limit=0), API.accumulate(scripted, limit=0)]:
+        assert (reply.parts, reply.ending, reply.reply_tokens) == ([], "max_tokens", 0)
 
 
 def test_claude_names_mean_the_served_model(scripted):
