@@ -18,7 +18,7 @@ from agent_support import (
     xml_call,
 )
 from served_hybrid import CONTEXT
-from server_support import NAN_LOGPROB
+from server_support import NAN_LOGPROB, parse_events
 
 
 @pytest.fixture(params=[MESSAGES, RESPONSES], ids=["messages", "responses"])
@@ -276,6 +276,26 @@ def test_failure_ends_a_stream_with_an_event(api, scripted):
     else:
         assert last["type"] == "response.failed"
         assert last["response"]["error"]["code"] == "server_error"
+
+
+def test_a_waiting_stream_gets_events(start_server):
+    server = start_server("--max-num-seqs", 1, "--stream-keep-alive", 0.02, scripted=True)
+    endless = {"prompt": "x", "max_tokens": CONTEXT, "ignore_eos": True}
+    for api, sign in [(MESSAGES, "ping"), (RESPONSES, "response.in_progress")]:
+        with server.script(thought("Yes.")), server.open("/v1/completions", endless) as blocker:
+            server.until(lambda now: now["num_requests_running"] == 1)
+            text = ""
+            request = api.body(server, stream=True)
+            with server.http.stream("POST", api.path, json=request) as response:
+                for chunk in response.iter_text():
+                    text += chunk
+                    if text.count(f"event: {sign}\n") >= 3:
+                        blocker.close()
+        events = [data for _, data in parse_events(text)]
+        api.check_stream(events)
+        assert [event["type"] for event in events].count(sign) >= 3
+        assert events[-1]["type"] in ("message_stop", "response.completed")
+        server.idle()
 
 
 def test_unknown_model(api, scripted):
