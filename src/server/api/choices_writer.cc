@@ -12,10 +12,10 @@ using Reason = event::Finished::Reason;
 
 constexpr std::string_view kLastEvent = "data: [DONE]\n\n";
 
-std::string_view finish_reason(Reason reason, bool in_call) {
+std::string_view finish_reason(Reason reason) {
   switch (reason) {
     case Reason::kStop:
-      return in_call ? "length" : "stop";  // clients take "stop" to mean that a call is whole
+      return "stop";
     case Reason::kToolCalls:
       return "tool_calls";
     case Reason::kLoop:
@@ -27,8 +27,8 @@ std::string_view finish_reason(Reason reason, bool in_call) {
   return "length";
 }
 
-void write_ending(JsonWriter& json, const event::Finished& finished, bool in_call) {
-  json.field("finish_reason", finish_reason(finished.reason, in_call));
+void write_ending(JsonWriter& json, const event::Finished& finished) {
+  json.field("finish_reason", finish_reason(finished.reason));
   json.key("stop_reason");
   if (finished.reason == Reason::kLoop) {
     json.value("repetition_detected");
@@ -70,8 +70,6 @@ void ChoicesWriter::add(Choice& choice, const Event& event) {
   choice.unsent.add(event);
   if (const auto* piece = std::get_if<ReplyPiece>(&event.what)) {
     choice.last_piece = piece->kind;
-    choice.in_call = piece->kind == ReplyPiece::Kind::kCallStart ||
-                     piece->kind == ReplyPiece::Kind::kCallArguments;
   } else if (std::holds_alternative<event::ReplyToken>(event.what)) {
     ++choice.usage.reply;
   } else if (const auto* started = std::get_if<event::Started>(&event.what)) {
@@ -117,7 +115,7 @@ void ChoicesWriter::write_choice(JsonWriter& json, Choice& choice) const {
     json.field("index", choice.index);
     write_text(json, choice);
     if (unsent.finished) {
-      write_ending(json, *unsent.finished, choice.in_call);
+      write_ending(json, *unsent.finished);
     } else {
       json.raw(R"("finish_reason":null)");
     }

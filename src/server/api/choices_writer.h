@@ -47,7 +47,6 @@ class ChoicesWriter : public ReplyWriter {
     Transcript unsent;
     Usage usage;
     ReplyPiece::Kind last_piece = ReplyPiece::Kind::kAnswer;
-    bool in_call = false;
     int calls_sent = 0;
     int64_t characters_sent = 0;
   };

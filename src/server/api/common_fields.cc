@@ -15,13 +15,8 @@ namespace {
 
 using Format = AnswerFormat::Kind;
 
-constexpr size_t kMaxStops = 64;
-constexpr size_t kMaxStopBytes = 1024;
-constexpr size_t kMaxBadWords = 1024;
 constexpr size_t kMaxChoices = 4096;
-constexpr size_t kMaxSaltBytes = 1024;
-constexpr int kMaxLoopPattern = 1024;
-constexpr double kBanningBias = -100;
+constexpr double kMaxBias = 100;
 
 void read_distribution(Body& body, GenerationConfig& generation) {
   generation.temperature = body["temperature"].number(0, 100);
@@ -59,24 +54,18 @@ std::vector<TokenBias> read_biases(const Field& field) {
     }
     const Field bias(&*member, fmt::format("{}.{}", field.path(), token));
     if (!member->is_number()) bias.expect("a number from -100 to 100");
-    const double value = std::clamp(member->get<double>(), kBanningBias, -kBanningBias);
+    const double value = std::clamp(member->get<double>(), -kMaxBias, kMaxBias);
     biases.push_back({token, static_cast<float>(value)});
-  }
-  std::ranges::sort(biases, {}, &TokenBias::token);
-  const auto twice = std::ranges::adjacent_find(biases, {}, &TokenBias::token);
-  if (twice != biases.end()) {
-    field.refuse(fmt::format("names token {} twice; give it one bias", twice->token));
   }
   return biases;
 }
 
 LoopDetection read_loop_detection(const Field& field) {
   LoopDetection loop;
-  loop.max_pattern_size = field["max_pattern_size"].integer(0, kMaxLoopPattern).value_or(0);
+  loop.max_pattern_size = field["max_pattern_size"].integer(0).value_or(0);
   if (loop.max_pattern_size == 0) return loop;
-  loop.min_pattern_size =
-      std::max(field["min_pattern_size"].integer(0, loop.max_pattern_size).value_or(1), 1);
-  loop.min_count = *field["min_count"].required().integer(2);
+  loop.min_pattern_size = std::max(field["min_pattern_size"].integer(0).value_or(1), 1);
+  loop.min_count = *field["min_count"].required().integer();
   return loop;
 }
 
@@ -122,17 +111,10 @@ void read_structured_output(Body& body, Query& query) {
 void read_constraints(Body& body, Constraints& constraints) {
   constraints.thinking_budget = body["thinking_token_budget"].integer(-1);
   if (constraints.thinking_budget == -1) constraints.thinking_budget.reset();
-  constraints.bad_words = body["bad_words"].take_strings(kMaxBadWords);
+  constraints.bad_words = body["bad_words"].take_strings();
   const Field allowed = body["allowed_token_ids"];
   constraints.allowed_tokens = allowed.token_ids();
   if (allowed && constraints.allowed_tokens.empty()) allowed.expect("at least one token id");
-}
-
-void read_truncation(Body& body, Query& query) {
-  const Field keep = body["truncate_prompt_tokens"];
-  query.truncate_prompt_tokens = keep.integer(-1);
-  if (query.truncate_prompt_tokens == 0) keep.expect("1 or more, or -1 for as many as fit");
-  body["truncation_side"].one_of({"left"});
 }
 
 }  // namespace
@@ -143,7 +125,8 @@ void read_sampling(Body& body, Query& query) {
   query.biases = read_biases(body["logit_bias"]);
   read_constraints(body, query.constraints);
   read_structured_output(body, query);
-  read_truncation(body, query);
+  query.truncate_prompt_tokens = body["truncate_prompt_tokens"].integer();
+  body["truncation_side"].one_of({"left"});
 
   query.stops = read_stops(body["stop"]);
   query.generation.stop_tokens = body["stop_token_ids"].token_ids();
@@ -154,11 +137,7 @@ void read_sampling(Body& body, Query& query) {
   query.loop_detection = read_loop_detection(body["repetition_detection"]);
 
   query.priority = body["priority"].integer().value_or(0);
-  const Field salt = body["cache_salt"];
-  query.cache_salt = salt.take_string().value_or("");
-  if (query.cache_salt.size() > kMaxSaltBytes) {
-    salt.refuse(fmt::format("is too long; give at most {} bytes", kMaxSaltBytes));
-  }
+  query.cache_salt = body["cache_salt"].take_string().value_or("");
 
   for (const char* name : {"use_beam_search", "logits_processors", "logprob_token_ids",
                            "watermarking", "kv_transfer_params", "ec_transfer_params"}) {
@@ -188,14 +167,8 @@ std::optional<std::string> read_effort(const Field& effort) {
 }
 
 std::vector<std::string> read_stops(const Field& stops) {
-  std::vector<std::string> strings = stops.take_strings(kMaxStops);
+  std::vector<std::string> strings = stops.take_strings();
   std::erase(strings, "");
-  for (const std::string& stop : strings) {
-    if (stop.size() > kMaxStopBytes) {
-      stops.refuse(
-          fmt::format("has a string of {} bytes; give at most {}", stop.size(), kMaxStopBytes));
-    }
-  }
   return strings;
 }
 

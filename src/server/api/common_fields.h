@@ -6,8 +6,8 @@
 
 #include "server/api/field.h"
 
-// The fields that several APIs spell alike. Token ids are checked against the vocabulary later,
-// with the rest of the query.
+// The fields that several APIs spell alike. The service checks token ids and most limits, as it
+// does for every query.
 namespace strait::server {
 
 // The sampling fields, seed, stop, logit_bias, and vLLM's extensions for sampling, stopping,

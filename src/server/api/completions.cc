@@ -56,8 +56,7 @@ ReplyShape read_common(Body& body, std::string_view id_prefix, Query& query) {
   shape.token_ids = body["return_token_ids"].flag().value_or(false);
   shape.tokens_as_ids = body["return_tokens_as_token_ids"].flag().value_or(false);
   shape.prompt_logprobs = body["prompt_logprobs"].integer(0, kMaxTopLogprobs);
-  // A token's rank is known only beside the likeliest ones.
-  if (shape.prompt_logprobs) query.prompt_logprobs = std::max(*shape.prompt_logprobs, 1);
+  query.prompt_logprobs = shape.prompt_logprobs;
   return shape;
 }
 

@@ -43,7 +43,7 @@ class Field {
   std::optional<std::string> take_string() const;
   std::optional<Json> take_object() const;
   // A single string reads as a list of one.
-  std::vector<std::string> take_strings(size_t most) const;
+  std::vector<std::string> take_strings(size_t most = SIZE_MAX) const;
 
   // Throws "PATH problem". The problem ends with its remedy.
   [[noreturn]] void refuse(std::string_view problem) const;

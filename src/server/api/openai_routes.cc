@@ -66,7 +66,7 @@ Outcome tokenize(ApiRequest request, const ApiContext& context) {
     json.key("token_strs");
     if (!with_strings) return json.value(nullptr);
     json.array([&] {
-      for (const int32_t id : ids) json.value(context.model.tokenizer().token_bytes(id));
+      for (const int32_t id : ids) json.value(context.model.tokenizer().token_name(id));
     });
   });
 }
