@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import dataclass, field
+from typing import Any
 
 import pytest
 from text_support import CHOICE_NONE, JSON_FORM, NO_TOOLS, XML_FORM, random_text, tool, xml_call
@@ -19,12 +20,12 @@ PING = xml_call("ping")
 class Reply:
     reasoning: str = ""
     answer: str = ""
-    calls: list[tuple[str, object]] = field(default_factory=list)
+    calls: list[tuple[str, Any]] = field(default_factory=list)
     broken: list[tuple[str, str]] = field(default_factory=list)
 
 
 def join(result):
-    reply, name, arguments = Reply(), None, ""
+    reply, name, arguments = Reply(), "", ""
     for _, kind, text in [*result["pieces"], (0, None, "end")]:
         assert bool(text) != (kind == END)
         assert name or kind not in (ARGUMENTS, END)
@@ -35,7 +36,7 @@ def join(result):
             reply.calls.append((name, json.loads(arguments, parse_constant=pytest.fail)))
         elif name:
             reply.broken.append((name, arguments))
-        name, arguments = (text if kind == START else None), ""
+        name, arguments = (text if kind == START else ""), ""
         reply.reasoning += text if kind == REASONING else ""
         reply.answer += text if kind == ANSWER else ""
     assert result["whole_calls"] == len(reply.calls)
@@ -188,7 +189,9 @@ def test_argument_types(parse, schema, text, value):
 
 
 def test_parameters_behind_references_that_fan_out(parse):
-    levels = {f"n{n}": {"anyOf": [{"$ref": f"#/$defs/n{n + 1}"}] * 9} for n in range(25)}
+    levels: dict[str, object] = {
+        f"n{n}": {"anyOf": [{"$ref": f"#/$defs/n{n + 1}"}] * 9} for n in range(25)
+    }
     levels["n25"] = {"properties": {"x": STRING}, "additionalProperties": {"$ref": "#/$defs/text"}}
     schema = {"$ref": "#/$defs/n0", "$defs": {**levels, "text": STRING}}
     tools = [{"function": {"name": "f", "parameters": schema}}]
