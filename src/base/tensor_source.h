@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "base/error.h"
 #include "base/format.h"
 
 namespace strait {
@@ -44,9 +43,11 @@ class TensorSource {
   // A quantised tensor reads as one CodedRow after another, and only in whole rows.
   virtual void read(const std::string& name, int64_t offset, std::span<std::byte> target) const = 0;
 
-  virtual std::unique_ptr<const MappedRows> map(const std::string& name) const {
-    fail("tensor {} cannot be mapped; use another release of the model", name);
-  }
+  // For an n-gram table, or a shard of one. If its dtype is FP8, only this applies its scale.
+  virtual std::unique_ptr<const MappedRows> map(const std::string& name) const = 0;
+
+  // A short list of 64-bit integers, which find() does not describe. Empty if it is not stored.
+  virtual std::vector<int64_t> integers(const std::string& name) const = 0;
 };
 
 }  // namespace strait

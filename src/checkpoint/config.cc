@@ -9,6 +9,7 @@
 #include "checkpoint/json_object.h"
 #include "checkpoint/quantised/read_recipe.h"
 #include "checkpoint/quote.h"
+#include "checkpoint/streams_config.h"
 
 namespace strait {
 namespace {
@@ -90,6 +91,7 @@ std::vector<std::string> read_layer_types(const JsonObject& json, const Family& 
 Mixer mixer_of(const std::string& type, const JsonObject& json, const Family& family) {
   // "attention" and "mamba" are the older spellings.
   if (type == "full_attention" || type == "attention") return Mixer::kAttention;
+  if (family.streams && type == "qwen_sparse_attention") return Mixer::kAttention;
   if (family.hybrid && (type == "linear_attention" || type == "mamba")) return Mixer::kGdn;
   if (type == "sliding_attention") {
     refuse(json, "a sliding window", "use a model without use_sliding_window");
@@ -162,7 +164,7 @@ RopeConfig read_rope(const JsonObject& json, const Family& family, int head_size
     return inner ? *inner : json.number(key).value_or(fallback);
   };
 
-  const double share = family.hybrid ? number("partial_rotary_factor", 0.25) : 1;
+  const double share = family.hybrid ? number("partial_rotary_factor", family.rotary_share) : 1;
   if (share <= 0 || share > 1) json.reject("partial_rotary_factor", "above 0 and at most 1");
   RopeConfig rope{.size = static_cast<int>(head_size * share), .theta = number("rope_theta", 1e4)};
   if (!parameters) return rope;
@@ -214,9 +216,10 @@ MoeConfig read_moe(const JsonObject& json, const Family& family) {
   if (family.shared_width > 0) {
     moe.shared_width = positive(json, "shared_expert_intermediate_size", family.shared_width);
   }
-  if (family.reads_moe_options) {
+  if (family.reads_moe_options || family.streams) {
     moe.renormalise = json.flag("norm_topk_prob").value_or(family.renormalise);
-  } else if (moe.experts == 0) {
+  }
+  if (!family.reads_moe_options && moe.experts == 0) {
     json.reject("num_experts", "a positive number");
   }
   return moe;
@@ -258,6 +261,7 @@ ModelConfig read_config(const std::filesystem::path& path, const std::string& ov
                 .bias = family.reads_mlp_bias && text.flag("mlp_bias").value_or(false)};
   if (family.experts > 0) config.moe = read_moe(text, family);
   config.layers = read_layers(text, family, config.moe.experts);
+  if (family.streams) read_streams_config(text, config);
 
   check_config(config);
   return config;

@@ -22,6 +22,7 @@ enum class FeedForward : uint8_t { kDense, kMoe };
 struct LayerConfig {
   Mixer mixer = Mixer::kAttention;
   FeedForward feed_forward = FeedForward::kDense;
+  bool ple = false;  // starts by adding an embedding of the latest n-grams to the streams
 };
 
 struct AttentionConfig {
@@ -67,8 +68,40 @@ struct GdnConfig {
   int key_size = 0;
   int value_size = 0;
   int conv_taps = 4;
-  bool packed = false;       // q, k, v and z share a tensor, as do b and a, key head by key head
-  bool interleaved = false;  // value heads take the key heads in turn, as GGUF orders them
+  bool packed = false;        // q, k, v and z share a tensor, as do b and a, key head by key head
+  bool interleaved = false;   // value heads take the key heads in turn, as GGUF orders them
+  bool sigmoid_gate = false;  // of the output, in place of silu
+};
+
+// Hyper-connections: several residual streams, from which each block mixes its input.
+struct StreamsConfig {
+  int count = 1;  // 1 is a plain residual, with a norm before each block
+  int rank = 0;   // of the matrices that weigh the streams
+};
+
+// Sparse attention: the indexer picks the blocks of tokens that a query attends to.
+struct IndexerConfig {
+  int heads = 0;  // 0 if attention is dense
+  int head_size = 0;
+  int budget = 0;  // tokens in the picked blocks
+  int block = 0;   // tokens that share a key
+};
+
+// Per-layer embeddings: each head hashes an n-gram to a row of a table.
+struct PleConfig {
+  int order = 3;  // of the longest n-gram
+  int heads_per_order = 8;
+  int width = 0;  // of all heads together
+  int conv_taps = 4;
+  int end_token = 0;  // no n-gram reaches back past one
+  int shards = 512;   // the most that a table is stored in
+
+  // What the hash is built from. A checkpoint's own constants overrule these.
+  int least_head_rows = 20'000'000;
+  int row_multiple = 128;
+  int seed = 1234;
+
+  int heads() const { return (order - 1) * heads_per_order; }
 };
 
 struct MlpConfig {
@@ -101,8 +134,15 @@ struct ModelConfig {
   GdnConfig gdn;
   MlpConfig mlp;
   MoeConfig moe;
+  StreamsConfig streams;
+  IndexerConfig indexer;
+  PleConfig ple;
 
   std::shared_ptr<const Recipe> recipe;  // what the config says is quantised; null if nothing is
+
+  int ple_layers() const {
+    return static_cast<int>(std::ranges::count(layers, true, &LayerConfig::ple));
+  }
 };
 
 // Where a config lies. `path` is that file, under any name, or its folder.

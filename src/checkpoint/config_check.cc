@@ -16,6 +16,12 @@ constexpr int kMaxHeads = 1 << 10;
 constexpr int kMaxHeadSize = 1 << 10;
 constexpr int kMaxExperts = 1 << 12;
 constexpr int kMaxTaps = 16;
+constexpr int kMaxStreams = 16;
+constexpr int kMaxPleLayers = 16;
+constexpr int kMaxNgramOrder = 8;
+constexpr int kMaxNgramHeads = 64;            // of one order
+constexpr int kMaxNgramColumns = 4096;        // of one head
+constexpr int kMaxNgramRows = 2'000'000'000;  // leaves room in an int for primes and padding
 
 constexpr std::string_view kRemedy = "correct config.json or download it again";
 
@@ -25,12 +31,16 @@ void check_range(std::string_view key, double value, double low, double high) {
   fail("the model's {} is {:.10g} but must be from {} to {}; {}", key, value, low, high, kRemedy);
 }
 
+void check_multiple(std::string_view key, int value, std::string_view unit_key, int unit) {
+  if (value % unit == 0) return;
+  fail("the model's {} ({}) is not a multiple of its {} ({}); {}", key, value, unit_key, unit,
+       kRemedy);
+}
+
 void check_groups(std::string_view key, int heads, std::string_view group_key, int groups) {
   check_range(key, heads, 1, kMaxHeads);
   check_range(group_key, groups, 1, kMaxHeads);
-  if (heads % groups == 0) return;
-  fail("the model's {} ({}) is not a multiple of its {} ({}); {}", key, heads, group_key, groups,
-       kRemedy);
+  check_multiple(key, heads, group_key, groups);
 }
 
 void check_rope(const RopeConfig& rope, int head_size) {
@@ -67,6 +77,28 @@ void check_moe(const MoeConfig& moe) {
   check_range("shared_expert_intermediate_size", moe.shared_width, 0, kMaxWidth);
 }
 
+void check_indexer(const IndexerConfig& indexer, const RopeConfig& rope) {
+  check_range("indexer_n_heads", indexer.heads, 1, kMaxHeads);
+  check_range("indexer_head_dim (which must hold the rotary size)", indexer.head_size,
+              rope.size + rope.size % 2, kMaxHeadSize);
+  check_range("indexer_compress_ratio", indexer.block, 1, kMaxHeads);
+  check_range("indexer_budget", indexer.budget, 1, kMaxWidth);
+  check_multiple("indexer_budget", indexer.budget, "indexer_compress_ratio", indexer.block);
+}
+
+void check_ple(const PleConfig& ple, int vocabulary) {
+  check_range("ngram_size", ple.order, 2, kMaxNgramOrder);
+  check_range("heads_per_ngram", ple.heads_per_order, 1, kMaxNgramHeads);
+  check_range("ple_embed_dim", ple.width, 1, std::min(kMaxWidth, ple.heads() * kMaxNgramColumns));
+  check_multiple("ple_embed_dim", ple.width, "n-gram heads, heads_per_ngram * (ngram_size - 1)",
+                 ple.heads());
+  check_range("ple_conv_kernel_size", ple.conv_taps, 1, kMaxTaps);
+  check_range("eos_token_id", ple.end_token, 0, vocabulary - 1);
+  const int most_head_rows = kMaxNgramRows / ple.heads();
+  check_range("ngram_vocab_size_base", ple.least_head_rows, 1, most_head_rows);
+  check_range("make_ngram_vocab_size_divisible_by", ple.row_multiple, 1, kMaxWidth);
+}
+
 }  // namespace
 
 void check_config(const ModelConfig& config) {
@@ -81,7 +113,13 @@ void check_config(const ModelConfig& config) {
   if (uses(Mixer::kAttention, &LayerConfig::mixer)) {
     check_attention(config.attention);
     check_rope(config.rope, config.attention.head_size);
+    if (config.indexer.heads != 0) check_indexer(config.indexer, config.rope);
   }
+  check_range("hc_count", config.streams.count, 1, kMaxStreams);
+  if (config.streams.count > 1) check_range("hc_lowrank", config.streams.rank, 1, kMaxWidth);
+  check_range("number of ple_layer_ids", config.ple_layers(), 0,
+              config.streams.count > 1 ? kMaxPleLayers : 0);
+  if (config.ple_layers() > 0) check_ple(config.ple, config.vocabulary);
   if (uses(Mixer::kGdn, &LayerConfig::mixer)) check_gdn(config.gdn);
   if (uses(FeedForward::kMoe, &LayerConfig::feed_forward)) check_moe(config.moe);
   if (uses(FeedForward::kDense, &LayerConfig::feed_forward)) {

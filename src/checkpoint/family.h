@@ -9,7 +9,8 @@ namespace strait {
 struct Family {
   std::string_view name;
 
-  bool hybrid = false;  // has GDN layers, gated attention, partial rotation and 1 + w norms
+  bool hybrid = false;   // has GDN layers, gated attention, partial rotation and 1 + w norms
+  bool streams = false;  // has hyper-connections, an indexer and per-layer embeddings
   bool packed_gdn = false;
   bool qk_norm = true;
   bool fixed_qkv_bias = false;
@@ -22,8 +23,9 @@ struct Family {
   int layers = 32;
   int context = 32768;
   int heads = 32;
-  int kv_heads = 0;   // 0: as many as query heads
-  int head_size = 0;  // 0: the hidden size divided among the heads
+  int kv_heads = 0;            // 0: as many as query heads
+  int head_size = 0;           // 0: the hidden size divided among the heads
+  double rotary_share = 0.25;  // of a hybrid's head
   int mlp_width = 0;
   int first_window_layer = 0;
   int experts = 0;  // 0: the family is dense
@@ -44,6 +46,10 @@ inline constexpr std::array kFamilies = {
     Family{.name = "qwen3_next", .hybrid = true, .packed_gdn = true, .reads_moe_options = true,
            .hidden_size = 2048, .layers = 48,
            .heads = 16, .kv_heads = 2, .head_size = 256, .mlp_width = 5632,
+           .experts = 512, .chosen = 10, .expert_width = 512, .shared_width = 512},
+    Family{.name = "qwen4_exp", .hybrid = true, .streams = true,
+           .vocabulary = 248320, .hidden_size = 2048, .layers = 40,
+           .heads = 16, .kv_heads = 2, .head_size = 256, .rotary_share = 1,
            .experts = 512, .chosen = 10, .expert_width = 512, .shared_width = 512},
     Family{.name = "llama", .qk_norm = false, .reads_mlp_bias = true,
            .vocabulary = 32000, .context = 2048, .mlp_width = 11008},

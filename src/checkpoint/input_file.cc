@@ -1,6 +1,7 @@
 #include "checkpoint/input_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -49,6 +50,19 @@ std::string InputFile::read_text(int64_t offset, int64_t size) const {
   std::string text(size, '\0');
   read(offset, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+std::shared_ptr<const std::byte> InputFile::map(int64_t offset, int64_t size) const {
+  const int64_t lead = offset % getpagesize();
+  const size_t length = lead + size;
+  void* start = mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_.number, offset - lead);
+  if (start == MAP_FAILED) {
+    fail("cannot map {}: {}; move the model to a local disk, or raise `ulimit -v`", name_,
+         std::strerror(errno));
+  }
+  madvise(start, length, MADV_RANDOM);
+  return {static_cast<const std::byte*>(start) + lead,
+          [start, length](const std::byte*) { munmap(start, length); }};
 }
 
 }  // namespace strait

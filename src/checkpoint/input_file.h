@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -20,6 +21,9 @@ class InputFile {
   // Both throw unless the file has all the bytes asked for.
   void read(int64_t offset, std::span<std::byte> target) const;
   std::string read_text(int64_t offset, int64_t size) const;
+
+  // Bytes that will be read here and there, with no reading ahead. They outlive this object.
+  std::shared_ptr<const std::byte> map(int64_t offset, int64_t size) const;
 
  private:
   // A member of its own, so that the file is closed when the constructor throws too.

@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int64_t kMaxIntegers = 1 << 16;
+
 class Shards final : public Safetensors {
  public:
   // `promised` names tensors that an index says are in this file.
@@ -57,6 +59,24 @@ class Shards final : public Safetensors {
 
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
     entries_.at(name).read(offset, target);
+  }
+
+  std::unique_ptr<const MappedRows> map(const std::string& name) const override {
+    const RawTensor& tensor = entries_.at(name);
+    return tensor.map(float_rows(tensor.stored->info.dtype));
+  }
+
+  std::vector<int64_t> integers(const std::string& name) const override {
+    const std::optional<RawTensor> tensor = find_raw(name);
+    if (!tensor) return {};
+    if (tensor->dtype() != "I64" || tensor->shape().size() != 1 ||
+        tensor->shape()[0] > kMaxIntegers) {
+      fail("tensor {} in {} is not a short list of I64; use a release that keeps it exact",
+           quote(name), tensor->file->name());
+    }
+    std::vector<int64_t> numbers(tensor->shape()[0]);
+    tensor->read(0, std::as_writable_bytes(std::span(numbers)));
+    return numbers;
   }
 
   std::optional<RawTensor> find_raw(const std::string& name) const override {
@@ -131,6 +151,12 @@ void RawTensor::read(int64_t offset, std::span<std::byte> target) const {
     throw std::out_of_range("a read goes beyond tensor " + stored->name);
   }
   file->read(stored->begin + offset, target);
+}
+
+std::unique_ptr<const MappedRows> RawTensor::map(RowDecoder decode) const {
+  const int64_t rows = shape()[0];
+  return map_rows(*file, stored->begin, rows, (stored->end - stored->begin) / rows,
+                  std::move(decode));
 }
 
 std::unique_ptr<Safetensors> open_safetensors(const fs::path& path) {

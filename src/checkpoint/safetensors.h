@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/tensor_source.h"
+#include "checkpoint/mapped_rows.h"
 #include "checkpoint/safetensors_header.h"
 
 namespace strait {
@@ -19,6 +20,9 @@ struct RawTensor {
 
   // Throws rather than read beyond the tensor.
   void read(int64_t offset, std::span<std::byte> target) const;
+
+  // Of a matrix that has rows.
+  std::unique_ptr<const MappedRows> map(RowDecoder decode) const;
 };
 
 // Its find() throws for a tensor that is not BF16, F16 or F32.

@@ -13,4 +13,11 @@ constexpr std::string_view without_wrappers(std::string_view name) {
   return name;
 }
 
+// The n-gram table's module that a name lies in or is. Empty for any other name.
+constexpr std::string_view ngram_table_of(std::string_view name) {
+  constexpr std::string_view kTable = "ngram_embedding";
+  const size_t start = name.find(kTable);
+  return start == std::string_view::npos ? "" : name.substr(0, start + kTable.size());
+}
+
 }  // namespace strait

@@ -4,7 +4,7 @@
 namespace strait {
 namespace {
 
-// q, its gate if there is one, k and v.
+// q, its gate if there is one, k and v; then the indexer's q and k, if there is one.
 std::vector<Linear> input_projections(const Weights& weights, const ModelConfig& config) {
   const AttentionConfig& shape = config.attention;
   const int size = shape.head_size;
@@ -23,6 +23,11 @@ std::vector<Linear> input_projections(const Weights& weights, const ModelConfig&
   }
   parts.push_back(weights.linear("attn.k", stored("k_proj", shape.kv_heads)));
   parts.push_back(weights.linear("attn.v", stored("v_proj", shape.kv_heads)));
+  if (config.indexer.heads > 0) {
+    for (Linear& part : indexer_projections(weights.in("indexer"), config)) {
+      parts.push_back(std::move(part));
+    }
+  }
   return parts;
 }
 
@@ -37,10 +42,15 @@ Act attention(Recorder& ops, const Weights& weights, const ModelConfig& config, 
   };
 
   const std::vector<Act> in = ops.project_merged(x, input_projections(weights, config));
-  const Act q = ops.rotate("attn.q_rotated", in.front(), size, head_norm("q_norm"), rotary);
-  const Act k = ops.rotate("attn.k_rotated", in[in.size() - 2], size, head_norm("k_norm"), rotary);
-  const Act v = in.back();
-  Act core = ops.attend("attn.core", q, k, v, size, weights.kv_scales());
+  const size_t k_part = shape.output_gate ? 2 : 1;
+  std::optional<BlockChoice> choice;
+  if (config.indexer.heads > 0) {
+    choice = choose_blocks(ops, weights.in("indexer"), config, in[k_part + 2], in[k_part + 3]);
+  }
+  const Act q = ops.rotate("attn.q_rotated", in[0], size, head_norm("q_norm"), rotary);
+  const Act k = ops.rotate("attn.k_rotated", in[k_part], size, head_norm("k_norm"), rotary);
+  const Act v = in[k_part + 1];
+  Act core = ops.attend("attn.core", q, k, v, size, weights.kv_scales(), choice);
   if (shape.output_gate) core = ops.sigmoid_gate("attn.gated", core, in[1]);
   return ops.project(core, weights.output("attn.out", {"o_proj", config.hidden_size,
                                                        shape.heads * size, shape.output_bias}));

@@ -48,8 +48,8 @@ Act gated_delta_net(Recorder& ops, const Weights& weights, const ModelConfig& co
       ops.decay_gates("gdn.gates", a, b, weights.small("A_log", {gdn.value_heads}, kDummyALog),
                       weights.small("dt_bias", {gdn.value_heads}, kDummyDtBias));
   const Act core = ops.delta_rule("gdn.core", mixed, gates, shape);
-  const Act normed =
-      ops.gated_norm("gdn.normed", core, z, weights.norm("norm", gdn.value_size, /*offset=*/0));
+  const Act normed = ops.gated_norm(
+      "gdn.normed", core, z, weights.norm("norm", gdn.value_size, /*offset=*/0), gdn.sigmoid_gate);
   return ops.project(normed, weights.output("gdn.out", {"out_proj", hidden, shape.values()}));
 }
 

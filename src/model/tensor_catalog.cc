@@ -17,6 +17,10 @@ namespace {
 
 constexpr std::string_view kRemedy = "use the config.json that was published with these weights";
 
+[[noreturn]] void fail_missing(const std::string& stored) {
+  fail("the weights lack tensor {}, which the config calls for; {}", quote(stored), kRemedy);
+}
+
 }  // namespace
 
 TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* source)
@@ -25,7 +29,8 @@ TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* sour
   for (const std::string& stored : source->names()) {
     const std::string_view name = without_wrappers(stored);
     if (name == kHead) head_ = stored;
-    if (name == "layers.0.input_layernorm.weight") {
+    if (name == "layers.0.input_layernorm.weight" ||
+        name == "layers.0.attn_hyper_connection.hc_norm.weight") {
       prefix_ = stored.substr(0, stored.size() - name.size());
     }
   }
@@ -46,15 +51,37 @@ TensorInfo TensorCatalog::claim(const std::string& name, const std::vector<int64
   }
   std::string stored = stored_name(name);
   const TensorInfo* info = source_->find(stored);
-  if (!info) {
-    fail("the weights lack tensor {}, which the config calls for; {}", quote(stored), kRemedy);
-  }
+  if (!info) fail_missing(stored);
   if (info->shape != shape) {
     fail("tensor {} has shape {:.80} where the config implies {}; {}", quote(stored),
          fmt::format("{}", info->shape), shape, kRemedy);
   }
   claimed_.insert(std::move(stored));
   return *info;
+}
+
+TensorInfo TensorCatalog::claim_rows(const std::string& name, int64_t columns, int64_t most_rows) {
+  const TensorInfo* info = source_->find(stored_name(name));
+  const int64_t rows = info && !info->shape.empty() ? info->shape[0] : 1;
+  return claim(name, {std::min(rows, most_rows), columns});
+}
+
+std::vector<int64_t> TensorCatalog::claim_integers(const std::string& name, int count, int64_t low,
+                                                   int64_t high) {
+  std::string stored = stored_name(name);
+  std::vector<int64_t> numbers = source_->integers(stored);
+  if (numbers.empty()) fail_missing(stored);
+  if (std::ssize(numbers) != count) {
+    fail("tensor {} has {} numbers where the config implies {}; {}", quote(stored), numbers.size(),
+         count, kRemedy);
+  }
+  for (const int64_t number : numbers) {
+    if (number >= low && number <= high) continue;
+    fail("tensor {} holds {}, which is not from {} to {}; download the model again", quote(stored),
+         number, low, high);
+  }
+  claimed_.insert(std::move(stored));
+  return numbers;
 }
 
 std::optional<float> TensorCatalog::claim_scale(const std::string& name) {

@@ -21,11 +21,17 @@ class TensorCatalog {
   // With no source, every tensor that is asked for exists and is stored as the config says.
   TensorCatalog(const ModelConfig& config, const TensorSource* source);
 
+  bool has_source() const { return source_ != nullptr; }
   bool stores(const std::string& name) const;
   std::string stored_name(const std::string& name) const;
 
   // Notes the tensor as read and describes it. Throws unless it is there with this shape.
   TensorInfo claim(const std::string& name, const std::vector<int64_t>& shape);
+
+  // These two need a source. A matrix of however many rows it has, and a list within a range.
+  TensorInfo claim_rows(const std::string& name, int64_t columns, int64_t most_rows);
+  std::vector<int64_t> claim_integers(const std::string& name, int count, int64_t low,
+                                      int64_t high);
 
   // The value of a stored tensor that is one positive number. Empty if it is not stored.
   std::optional<float> claim_scale(const std::string& name);

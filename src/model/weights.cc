@@ -113,6 +113,12 @@ NormSpec Weights::norm(std::string_view module, int width, float offset) const {
   return {in(module).small("weight", {width}, dummy), offset, config_.norm_epsilon};
 }
 
+NormSpec Weights::streams_norm(std::string_view module) const {
+  NormSpec spec = norm(module, config_.streams.count * config_.hidden_size);
+  spec.streams = config_.streams.count;
+  return spec;
+}
+
 Weight Weights::experts(std::string_view fused, std::initializer_list<std::string_view> parts,
                         int part_rows, int columns, DummyRange dummy) const {
   const int count = config_.moe.experts;

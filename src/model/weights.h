@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "checkpoint/config.h"
+#include "model/ngram_table.h"
 #include "model/tensor_catalog.h"
 #include "plan/recorder.h"
 
@@ -46,6 +47,7 @@ class Weights {
 
   NormSpec norm(std::string_view module, int width) const;
   NormSpec norm(std::string_view module, int width, float offset) const;
+  NormSpec streams_norm(std::string_view module) const;  // of each residual stream apart
 
   // A whole tensor as one row.
   Weight small(std::string_view tensor, const std::vector<int64_t>& shape, DummyRange dummy) const;
@@ -56,6 +58,10 @@ class Weights {
   // Routed experts, whether they share a tensor or have one each.
   Weight experts_gate_up() const;
   Weight experts_down() const;
+
+  NgramTable ngram_table(int ordinal) const {
+    return find_ngram_table(catalog_, config_, path_, ordinal);
+  }
 
   // For a tied model these are the same Weight.
   struct Tables {

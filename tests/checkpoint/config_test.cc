@@ -54,7 +54,7 @@ TEST_F(Config, RefusalsNameTheCause) {
   const struct {
     const char *type, *members, *cause;
   } cases[] = {
-      {"qwen4_exp", R"("a": 0)", "architecture \"qwen4_exp\""},
+      {"gpt2", R"("a": 0)", "architecture \"gpt2\""},
       {"llama_text", R"("a": 0)", "architecture"},
       {"two\\nlines", R"("a": 0)", "two\\nlines"},
       {"qwen2", R"("use_sliding_window": true)", "sliding window"},

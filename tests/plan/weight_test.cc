@@ -14,6 +14,8 @@ using testing::ElementsAre;
 class CountingSource : public TensorSource {
   std::vector<std::string> names() const override { return {}; }
   const TensorInfo* find(const std::string&) const override { return nullptr; }
+  std::unique_ptr<const MappedRows> map(const std::string&) const override { return nullptr; }
+  std::vector<int64_t> integers(const std::string&) const override { return {}; }
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
     std::vector<float> values(target.size() / sizeof(float));
     std::iota(values.begin(), values.end(), std::stoi(name) + offset / 4);

@@ -22,6 +22,8 @@ class FakeCheckpoint : public TensorSource {
   std::vector<std::string> names() const override;
   const TensorInfo* find(const std::string& name) const override;
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override;
+  std::unique_ptr<const MappedRows> map(const std::string&) const override { return nullptr; }
+  std::vector<int64_t> integers(const std::string&) const override { return {}; }
 
  private:
   std::map<std::string, TensorInfo> tensors_;

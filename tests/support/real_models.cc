@@ -54,6 +54,18 @@ ModelConfig qwen3_8_2_4t() {
                       {.experts = 512, .chosen = 10, .width = 2048, .shared_width = 2048});
 }
 
+ModelConfig qwen3_8_flash_next() {
+  ModelConfig config =
+      with_experts(hybrid(48, 2560, 24, 2, 48), "qwen4_exp",
+                   {.experts = 512, .chosen = 10, .width = 640, .shared_width = 640});
+  config.gdn.sigmoid_gate = true;
+  config.streams = {.count = 4, .rank = 320};
+  config.indexer = {.heads = 4, .head_size = 128, .budget = 2048, .block = 4};
+  config.ple = {.width = 2560, .end_token = 248044, .shards = 128};
+  config.layers[1].ple = true;
+  return config;
+}
+
 ModelConfig qwen3_next_80b() {
   ModelConfig config =
       with_experts(hybrid(48, 2048, 16, 2, 32), "qwen3_next",
@@ -123,6 +135,7 @@ ModelConfig shallow(ModelConfig config) {
   for (const LayerConfig& layer : config.layers) {
     if (std::ranges::count(layers, layer.mixer, &LayerConfig::mixer) == 0) layers.push_back(layer);
   }
+  layers[0].ple = config.ple_layers() > 0;
   config.layers = layers;
   return config;
 }

@@ -62,6 +62,7 @@ class ConfigReader {
       config.mlp = {size("feed_forward_length"), any_layer_has("ffn_down.bias")};
     }
     if (family_.experts > 0) config.moe = moe();
+    if (family_.streams) add_streams(config);
     return config;
   }
 
@@ -210,6 +211,7 @@ class ConfigReader {
     gdn.value_size = size("ssm.inner_size") / gdn.value_heads;
     // The converter reorders the value heads of every family but Qwen3-Next. Ollama has a key.
     gdn.interleaved = keys_.flag(prefix_ + "ssm.v_head_reordered").value_or(!family_.packed_gdn);
+    gdn.sigmoid_gate = family_.streams;  // which no key states
     return gdn;
   }
 
@@ -220,6 +222,46 @@ class ConfigReader {
         .width = size("expert_feed_forward_length"),
         .shared_width = family_.shared_width > 0 ? size("expert_shared_feed_forward_length") : 0,
         .renormalise = keys_.flag(prefix_ + "expert_weights_norm").value_or(true)};
+  }
+
+  void add_streams(ModelConfig& config) const {
+    config.streams = {size("hyper_connection.count"), size("hyper_connection.low_rank")};
+    if (config.streams.count < 2) keys_.reject(prefix_ + "hyper_connection.count", "is below 2");
+    config.indexer = {.heads = size("attention.indexer.head_count"),
+                      .head_size = size("attention.indexer.key_length"),
+                      .budget = size("attention.indexer.top_k"),
+                      .block = size("attention.compress_ratios")};
+
+    const std::string listed = prefix_ + "ple.layers";
+    const std::vector<int> layers =
+        keys_.integers(listed, 0, static_cast<int>(config.layers.size()) - 1);
+    if (layers.empty()) return;
+    if (layers.size() > 1) keys_.reject(listed, "has several layers, but a file has one table");
+    if (config.layers[layers[0]].mixer != Mixer::kGdn) keys_.reject(listed, "is no GDN layer");
+    config.layers[layers[0]].ple = true;
+    config.ple = ple();
+  }
+
+  PleConfig ple() const {
+    const std::string end_key = prefix_ + "ple.eos_token_id";
+    const std::optional<int> end_token = keys_.integer(end_key, 0, kMaxSize);
+    if (!end_token) keys_.reject(end_key, "is missing");
+    const std::string sizes_key = prefix_ + "ple.head_vocab_sizes";
+    const std::vector<int> head_sizes = keys_.integers(sizes_key, 1, INT32_MAX);
+    if (head_sizes.empty()) keys_.reject(sizes_key, "is missing");
+
+    PleConfig ple{.order = size("ple.ngram_size"),
+                  .heads_per_order = size("ple.heads_per_ngram"),
+                  .conv_taps = size("ple.conv_kernel"),
+                  .end_token = *end_token,
+                  .least_head_rows = std::ranges::min(head_sizes)};
+    if (std::ssize(head_sizes) != (ple.order - int64_t{1}) * ple.heads_per_order) {
+      keys_.reject(sizes_key, "has not one size for each n-gram head");
+    }
+    const int64_t columns = file_.at("per_layer_token_embd.weight").columns();
+    ple.width = static_cast<int>(
+        std::min<int64_t>(std::min<int64_t>(columns, kMaxSize) * ple.heads(), INT32_MAX));
+    return ple;
   }
 
   const Container& file_;

@@ -1,6 +1,7 @@
 #include "checkpoint/gguf/metadata.h"
 
 #include <array>
+#include <type_traits>
 
 #include "checkpoint/quote.h"
 
@@ -16,11 +17,13 @@ constexpr uint32_t kArray = 9;
 struct NumberType {
   int bytes = 0;
   double (*read)(Cursor&) = nullptr;
+  bool is_integer = false;
 };
 
 template <class Number>
 constexpr NumberType kNumber{
-    sizeof(Number), [](Cursor& cursor) { return static_cast<double>(cursor.number<Number>()); }};
+    sizeof(Number), [](Cursor& cursor) { return static_cast<double>(cursor.number<Number>()); },
+    std::is_integral_v<Number>};
 
 // By type id, with gaps for strings and arrays. The eighth is bool.
 constexpr std::array kNumberTypes = {
@@ -90,6 +93,14 @@ std::vector<int> Metadata::integers(const std::string& key, int low, int high) c
       reject(key, fmt::format("is {} but must be a whole number from {} to {}", value, low, high));
     }
     return static_cast<int>(value);
+  });
+}
+
+std::vector<int64_t> Metadata::wide_integers(const std::string& key) const {
+  return list<int64_t>(key, false, [&](Cursor& cursor, NumberType type) {
+    if (!type.is_integer) reject(key, "holds floats, but must be exact integers");
+    return type.bytes == sizeof(int64_t) ? cursor.number<int64_t>()
+                                         : static_cast<int64_t>(type.read(cursor));
   });
 }
 

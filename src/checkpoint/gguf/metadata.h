@@ -28,6 +28,7 @@ class Metadata {
 
   // A single value reads as a list of one.
   std::vector<int> integers(const std::string& key, int low, int high) const;
+  std::vector<int64_t> wide_integers(const std::string& key) const;  // exact in all 64 bits
   std::vector<std::string> texts(const std::string& key) const;
 
   // Throws, saying what is wrong with the key: "is missing", for instance.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <set>
+#include <utility>
 
 #include "checkpoint/gguf/view.h"
 
@@ -11,7 +12,11 @@ namespace strait::gguf {
 namespace {
 
 using Shape = std::vector<int64_t>;
-using Views = std::map<std::string, View>;
+
+struct Translation {
+  std::map<std::string, View> views;
+  std::map<std::string, std::vector<int64_t>> integers;  // which the file has as keys
+};
 
 RowMap from_row(int64_t first) {
   return [=](int64_t row) { return Place{first + row}; };
@@ -42,12 +47,16 @@ std::string to_text(const Shape& shape) {
 class Translator {
  public:
   Translator(const Container& file, const ModelConfig& config)
-      : file_(file), config_(config), hidden_(config.hidden_size) {}
+      : file_(file), config_(config), hidden_(config.hidden_size), streams_(config.streams.count) {}
 
-  Views translate() && {
+  Translation translate() && {
     linear("token_embd", "model.embed_tokens", config_.vocabulary, hidden_);
     if (!config_.tied_head) linear("output", "lm_head", config_.vocabulary, hidden_);
-    norm("output_norm", "model.norm", hidden_);
+    if (streams_ > 1) {
+      streams_mixer("output_hc_", "model.hyper_connection_mixer.");
+    } else {
+      norm("output_norm", "model.norm", hidden_);
+    }
     for (size_t index = 0; index < config_.layers.size(); ++index) {
       stored_prefix_ = fmt::format("blk.{}.", index);
       prefix_ = fmt::format("model.layers.{}.", index);
@@ -56,7 +65,7 @@ class Translator {
     for (const auto& [name, tensor] : file_.tensors()) {
       if (!taken_.contains(&tensor) && !is_spare(name)) tensor.reject("has no place in the model");
     }
-    return std::move(views_);
+    return std::move(found_);
   }
 
  private:
@@ -68,16 +77,70 @@ class Translator {
   };
 
   void layer(const LayerConfig& layer) {
-    norm("attn_norm", "input_layernorm", hidden_);
-    norm(has("ffn_norm.weight") || !config_.attention.output_gate ? "ffn_norm"
-                                                                  : "post_attention_norm",
-         "post_attention_layernorm", hidden_);
+    if (streams_ > 1) {
+      hyper_connection("hc_attn_", "attn_hyper_connection.");
+      hyper_connection("hc_ffn_", "mlp_hyper_connection.");
+    } else {
+      norm("attn_norm", "input_layernorm", hidden_);
+      norm(has("ffn_norm.weight") || !config_.attention.output_gate ? "ffn_norm"
+                                                                    : "post_attention_norm",
+           "post_attention_layernorm", hidden_);
+    }
+    if (layer.ple) ple();
     layer.mixer == Mixer::kGdn ? gdn() : attention();
     if (layer.feed_forward == FeedForward::kMoe) return moe();
     mlp("", "mlp.", config_.mlp);
   }
 
+  void streams_mixer(const std::string& stored, const std::string& path) {
+    const int wide = streams_ * hidden_;
+    norm(stored + "norm", path + "hc_norm", wide);
+    linear(stored + "down", path + "input_mix_weight_down", config_.streams.rank, wide);
+    linear(stored + "up", path + "input_mix_weight_up", wide, config_.streams.rank);
+  }
+
+  void hyper_connection(const std::string& stored, const std::string& path) {
+    streams_mixer(stored, path);
+    linear(stored + "inject", path + "block_inject_weight", streams_, streams_ * hidden_);
+  }
+
+  void ple() {
+    const PleConfig& shape = config_.ple;
+    const int wide = streams_ * hidden_;
+    linear("ple_key", "ple.key_proj", wide, shape.width);
+    linear("ple_value", "ple.value_proj", hidden_, shape.width);
+    for (const std::string name : {"norm_key", "norm_query", "norm_conv"}) {
+      norm("ple_" + name, "ple." + name, wide);
+    }
+    small("ple_conv1d.weight", "ple.conv1d.weight", {wide, 1, shape.conv_taps});
+
+    const std::string path = "ple.ple_embedding.";
+    integers("ple.layer_multipliers", path + "layer_multipliers", shape.order);
+    integers("ple.head_offsets", path + "ngram_heads_offsets", shape.heads());
+    integers("ple.head_vocab_sizes", path + "ngram_heads_vocab_sizes", shape.heads());
+
+    // The file keeps the table outside the layer.
+    const std::string layer = std::exchange(stored_prefix_, "");
+    const Tensor& table = file_.at("per_layer_token_embd.weight");
+    matrix("per_layer_token_embd", path + "ngram_embedding.weight",
+           {table.size() / table.columns(), table.columns()});
+    stored_prefix_ = layer;
+  }
+
+  void indexer() {
+    const int size = config_.indexer.head_size;
+    const int queries = config_.indexer.heads * size;
+    add("self_attn.indexer.index_qk_proj.weight",
+        View::matrix(
+            {queries + size, hidden_},
+            {part("indexer.q_proj", {queries, hidden_}), part("indexer.k_proj", {size, hidden_})},
+            [=](int64_t row) { return row < queries ? Place{row} : Place{row - queries, 1}; }));
+    norm("indexer.q_norm", "self_attn.indexer.q_layernorm", size);
+    norm("indexer.k_norm", "self_attn.indexer.k_layernorm", size);
+  }
+
   void attention() {
+    if (config_.indexer.heads > 0) indexer();
     const AttentionConfig& shape = config_.attention;
     const int queries = shape.heads * shape.head_size;
     const int keys = shape.kv_heads * shape.head_size;
@@ -200,6 +263,19 @@ class Translator {
     add(name, View::small(shape, take(stored, shape), from_row(0), transform));
   }
 
+  void integers(const std::string& ending, const std::string& name, int count) {
+    const std::string key = key_of(ending);
+    std::vector<int64_t> numbers = file_.keys().wide_integers(key);
+    if (std::ssize(numbers) != count) {
+      file_.keys().reject(key, fmt::format("has {} numbers, not {}", numbers.size(), count));
+    }
+    found_.integers.emplace(prefix_ + name, std::move(numbers));
+  }
+
+  std::string key_of(const std::string& ending) const {
+    return *file_.keys().text("general.architecture") + "." + ending;
+  }
+
   Part part(const std::string& stored, const Shape& shape) {
     Part part{&take(stored + ".weight", shape)};
     if (part.tensor->columns() != shape.back()) part.tensor->reject("is transposed");
@@ -235,15 +311,16 @@ class Translator {
 
   bool has(const std::string& stored) const { return file_.find(stored_prefix_ + stored); }
 
-  void add(const std::string& name, View view) { views_.emplace(prefix_ + name, std::move(view)); }
+  void add(const std::string& name, View view) {
+    found_.views.emplace(prefix_ + name, std::move(view));
+  }
 
   // The vision tower, multi-token prediction, and what the config has taken in.
   bool is_spare(const std::string& name) const {
     if (name.starts_with("blk.")) {
       const int64_t block = std::strtoll(name.c_str() + 4, nullptr, 10);
-      const std::string key = *file_.keys().text("general.architecture") + ".block_count";
       return block >= std::ssize(config_.layers) &&
-             block < std::ranges::max(file_.keys().integers(key, 0, INT32_MAX));
+             block < std::ranges::max(file_.keys().integers(key_of("block_count"), 0, INT32_MAX));
     }
     return name.starts_with("v.") || name.starts_with("mm.") || name.starts_with("mtp.") ||
            name == "rope_freqs.weight";
@@ -252,35 +329,45 @@ class Translator {
   const Container& file_;
   const ModelConfig& config_;
   int hidden_;
+  int streams_;
   std::string stored_prefix_;
   std::string prefix_;
-  Views views_;
+  Translation found_;
   std::set<const Tensor*> taken_;
 };
 
 class Source final : public TensorSource {
  public:
   Source(std::shared_ptr<const Container> file, const ModelConfig& config)
-      : file_(std::move(file)), views_(Translator(*file_, config).translate()) {}
+      : file_(std::move(file)), found_(Translator(*file_, config).translate()) {}
 
   std::vector<std::string> names() const override {
     std::vector<std::string> names;
-    for (const auto& [name, view] : views_) names.push_back(name);
+    for (const auto& [name, view] : found_.views) names.push_back(name);
     return names;
   }
 
   const TensorInfo* find(const std::string& name) const override {
-    const auto found = views_.find(name);
-    return found == views_.end() ? nullptr : &found->second.info();
+    const auto found = found_.views.find(name);
+    return found == found_.views.end() ? nullptr : &found->second.info();
   }
 
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
-    views_.at(name).read(offset, target);
+    found_.views.at(name).read(offset, target);
+  }
+
+  std::unique_ptr<const MappedRows> map(const std::string& name) const override {
+    return found_.views.at(name).map();
+  }
+
+  std::vector<int64_t> integers(const std::string& name) const override {
+    const auto found = found_.integers.find(name);
+    return found == found_.integers.end() ? std::vector<int64_t>() : found->second;
   }
 
  private:
   std::shared_ptr<const Container> file_;  // which the views point into
-  Views views_;
+  Translation found_;
 };
 
 }  // namespace

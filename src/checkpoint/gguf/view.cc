@@ -1,8 +1,10 @@
 #include "checkpoint/gguf/view.h"
 
+#include <array>
 #include <cstring>
 #include <stdexcept>
 
+#include "checkpoint/mapped_rows.h"
 #include "checkpoint/quote.h"
 
 namespace strait::gguf {
@@ -16,6 +18,24 @@ bool differ_only_in_bits(const Layout& a, const Layout& b) {
   return a.bits > 0 && b.bits > 0 && a.codes == Codes::kInteger && b.codes == Codes::kInteger &&
          a.block == b.block && a.group == b.group && a.group_scales == b.group_scales &&
          a.offsets == b.offsets;
+}
+
+// Goes through a row in pieces that fit on the stack.
+RowDecoder block_rows(const BlockType& type, float row_scale) {
+  return [&type, row_scale](const std::byte* blocks, std::span<float> values) {
+    constexpr size_t kPiece = 256;  // a multiple of every block
+    const Layout layout = layout_of(type.format);
+    std::array<float, kPiece> room;
+    auto* const memory = reinterpret_cast<std::byte*>(room.data());
+    for (size_t first = 0; first < values.size(); first += kPiece) {
+      const auto columns = static_cast<int>(std::min(kPiece, values.size() - first));
+      const CodedRow row(layout, columns, memory);
+      type.decode(blocks, columns / type.weights, row);
+      if (layout.row_scale) *row.row_scale = row_scale;
+      dequantise(type.format, memory, values.subspan(first, columns));
+      blocks += type.row_bytes(columns);
+    }
+  };
 }
 
 }  // namespace
@@ -78,6 +98,13 @@ void View::read(int64_t offset, std::span<std::byte> target) const {
     decode(first, count, target.data() + (row * bytes - offset));
     row += count;
   }
+}
+
+std::unique_ptr<const MappedRows> View::map() const {
+  const auto& [tensor, scales] = parts_[0];
+  const BlockType& type = tensor->type();
+  return map_rows(*tensor->file, tensor->offset, info_.shape[0], type.row_bytes(info_.shape[1]),
+                  type.decode ? block_rows(type, scales[0]) : float_rows(type.dtype));
 }
 
 void View::read_small(int64_t first, std::span<std::byte> target) const {

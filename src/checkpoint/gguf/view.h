@@ -42,6 +42,9 @@ class View {
   // As TensorSource::read().
   void read(int64_t offset, std::span<std::byte> target) const;
 
+  // As TensorSource::map(), for a matrix that is a stored tensor's rows in their own order.
+  std::unique_ptr<const MappedRows> map() const;
+
  private:
   int64_t row_bytes() const;
   void read_small(int64_t first, std::span<std::byte> target) const;

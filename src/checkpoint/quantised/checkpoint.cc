@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/quantised/module.h"
+#include "checkpoint/tensor_name.h"
 
 namespace strait {
 namespace {
@@ -40,7 +41,9 @@ class Checkpoint final : public TensorSource {
   Checkpoint(std::unique_ptr<Safetensors> files, const Recipe& recipe) : files_(std::move(files)) {
     for (const std::string& name : files_->names()) {
       const RawTensor tensor = *files_->find_raw(name);
-      if (const Opener open = opener_for(name, tensor.dtype())) add(tensor, open, recipe);
+      const Opener open = opener_for(name, tensor.dtype());
+      if (open == nullptr) continue;
+      ngram_table_of(name).empty() ? add(tensor, open, recipe) : add_table(tensor, recipe);
     }
   }
 
@@ -54,6 +57,7 @@ class Checkpoint final : public TensorSource {
   }
 
   const TensorInfo* find(const std::string& name) const override {
+    if (const auto table = tables_.find(name); table != tables_.end()) return &table->second.info;
     const auto found = modules_.find(name);
     if (found == modules_.end()) return parts_.contains(name) ? nullptr : files_->find(name);
     const Module& module = found->second;
@@ -70,7 +74,22 @@ class Checkpoint final : public TensorSource {
     module.matrix.read(offset, target);
   }
 
+  std::unique_ptr<const MappedRows> map(const std::string& name) const override {
+    const auto table = tables_.find(name);
+    if (table == tables_.end()) return files_->map(name);
+    return files_->find_raw(name)->map(fp8_rows(table->second.scale));
+  }
+
+  std::vector<int64_t> integers(const std::string& name) const override {
+    return files_->integers(name);
+  }
+
  private:
+  struct Fp8Table {
+    TensorInfo info;
+    float scale;
+  };
+
   struct Module {
     QuantisedMatrix matrix;
     TensorInfo widened;  // in its place, where no format would keep its values
@@ -94,7 +113,18 @@ class Checkpoint final : public TensorSource {
     for (const StoredTensor* part : stored.taken()) parts_.insert(part->name);
   }
 
+  // All the shards of a table share one scale, whatever the recipe says of other modules.
+  void add_table(const RawTensor& codes, const Recipe& recipe) {
+    const std::string& name = codes.stored->name;
+    if (codes.dtype() != "F8_E4M3") reject(codes, "is an n-gram table in neither floats nor FP8");
+    const RawTensor scale = StoredModule(*files_, recipe, std::string(ngram_table_of(name)))
+                                .take_scalar("weight_scale");
+    parts_.insert(scale.stored->name);
+    tables_[name] = {{DType::kFP8, codes.shape()}, read_scales(scale, 0, 1)[0]};
+  }
+
   std::unique_ptr<Safetensors> files_;
+  std::unordered_map<std::string, Fp8Table> tables_;
   std::unordered_map<std::string, Module> modules_;
   std::unordered_set<std::string_view> parts_;  // the stored tensors that modules_ stand for
 };

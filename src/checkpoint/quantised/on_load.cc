@@ -8,6 +8,7 @@
 #include "checkpoint/quantised/band_cache.h"
 #include "checkpoint/quantised/module.h"
 #include "checkpoint/quote.h"
+#include "checkpoint/tensor_name.h"
 
 namespace strait {
 namespace {
@@ -154,6 +155,14 @@ class QuantisedOnLoad final : public TensorSource {
     found->second.read(offset, target);
   }
 
+  std::unique_ptr<const MappedRows> map(const std::string& name) const override {
+    return floats_->map(name);
+  }
+
+  std::vector<int64_t> integers(const std::string& name) const override {
+    return floats_->integers(name);
+  }
+
  private:
   std::unique_ptr<TensorSource> floats_;
   std::unordered_map<std::string, QuantisedMatrix> matrices_;
@@ -168,6 +177,8 @@ std::shared_ptr<const Recipe> named_recipe(std::string_view name) {
   for (const char* glob : {"*_proj", "*.in_proj_qkv*", "*.in_proj_z"}) {
     recipe->add(glob_pattern(glob), rule);
   }
+  recipe->ignore(part_pattern("indexer"));  // like a router, it makes choices
+  recipe->fp8_ngram_table = format == Format::kNvfp4;
   // A GGUF file quantises every matrix but the routers.
   if (!is_fp8(format) && layout_of(format).offsets != Offsets::kZeroPoint) {
     for (const char* glob : {"*.in_proj_*", "*.embed_tokens", "lm_head"}) {
@@ -199,6 +210,7 @@ std::unique_ptr<TensorSource> quantise_on_load(std::unique_ptr<TensorSource> flo
   bool has_format = false;
   for (const std::string& tensor : floats->names()) {
     if (!tensor.ends_with(".weight") && !tensor.ends_with("_proj")) continue;
+    if (!ngram_table_of(tensor).empty()) continue;  // it stays in its file
     const TensorInfo& stored = *floats->find(tensor);
     if (stored.format == Format::kFloat) {
       TensorInfo info = recipe->apply(tensor, stored);

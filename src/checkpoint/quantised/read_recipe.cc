@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "checkpoint/quantised/recipe.h"
 #include "checkpoint/quote.h"
+#include "checkpoint/tensor_name.h"
 
 namespace strait {
 namespace {
@@ -70,6 +71,9 @@ void add_linears(const JsonObject& json, const Rule& rule, Recipe& recipe) {
 void read_fp8(const JsonObject& json, Recipe& recipe) {
   if (const std::string type = word(json, "fmt", "e4m3"); type != "e4m3") {
     refuse(json, "the FP8 type " + quote(type));
+  }
+  for (const std::string& module : list(json, "modules_to_convert")) {
+    recipe.fp8_ngram_table |= !ngram_table_of(module).empty();
   }
   const auto block = json.integers("weight_block_size");
   add_linears(json, block ? fp8_blocks(json, *block, true) : Rule{Format::kFp8, true}, recipe);
@@ -163,7 +167,11 @@ void read_modelopt(const JsonObject& outer, Recipe& recipe) {
   const JsonObject json = outer.object("quantization").value_or(outer);
   if (const auto layers = json.object("quantized_layers"); layers && !layers->keys().empty()) {
     for (const std::string& module : layers->keys()) {
-      recipe.add(module, modelopt_rule(member(*layers, module), quote(module)));
+      const Rule rule = modelopt_rule(member(*layers, module), quote(module));
+      recipe.add(module, rule);
+      if (ngram_table_of(module).empty()) continue;
+      if (!is_fp8(rule.format)) refuse(json, "an n-gram table in NVFP4");
+      recipe.fp8_ngram_table = true;
     }
   } else if (const std::string all = word(json, "quant_algo");
              !all.empty() && all != "mixed_precision") {
@@ -235,6 +243,15 @@ void read_compressed_tensors(const JsonObject& json, DType dtype, Recipe& recipe
   for (const Rule& rule : of_linears) recipe.add(is_linear, rule);
 }
 
+// Some releases say this beside the model's sizes, and nothing of it in their recipe.
+bool states_fp8_table(const JsonObject& config) {
+  const JsonObject text = config.object("text_config").value_or(config);
+  const std::string dtype = word(text, "ple_embedding_dtype", "bfloat16");
+  if (dtype == "float8_e4m3fn" || dtype == "fp8") return true;
+  if (dtype == "bfloat16" || dtype == "float16" || dtype == "float32") return false;
+  refuse(text, "an n-gram table with the ple_embedding_dtype " + quote(dtype));
+}
+
 }  // namespace
 
 std::shared_ptr<const Recipe> read_recipe(const JsonObject& config,
@@ -259,6 +276,7 @@ std::shared_ptr<const Recipe> read_recipe(const JsonObject& config,
   }
 
   auto recipe = std::make_shared<Recipe>();
+  recipe->fp8_ngram_table = states_fp8_table(config);
   if (method == "modelopt") {
     read_modelopt(*json, *recipe);
   } else if (method == "fp8") {

@@ -51,6 +51,9 @@ class Recipe {
   // Only for GPTQ, whose first version stores each zero point less 1.
   std::optional<int> zero_point_shift;
 
+  // No rule applies to an n-gram table, which is FP8 with one scale or else floats.
+  bool fp8_ngram_table = false;
+
  private:
   std::unordered_multimap<std::string, Rule> named_;
   std::vector<std::pair<Pattern, Rule>> patterns_;
