@@ -14,7 +14,7 @@
 namespace strait {
 
 struct ServeArguments {
-  ModelName model;
+  ModelName model{.needs_tokenizer = true};
   EngineOptions engine = kServerOptions;
   TextOptions text;
   server::Settings server;

@@ -99,7 +99,13 @@ GenerationConfig ModelFiles::generation_config() const {
 }
 
 ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
-  if (model.dummy_weights) return open_model_description(model);
+  if (model.dummy_weights) {
+    ModelFiles files = open_model_description(model);
+    if (model.needs_tokenizer && !files.gguf && !local_path(model.name)) {
+      files.path = fetch(model, HubFiles::kTokenizer);
+    }
+    return files;
+  }
   if (!model.quantisation.empty()) check_computable(model.quantisation);
   if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
   std::optional<fs::path> path = local_path(model.name);

@@ -20,6 +20,7 @@ struct ModelName {
   std::string revision = "main";
   bool dummy_weights = false;
   std::string quantisation;      // as --quantization names it; empty for none
+  bool needs_tokenizer = false;  // even with dummy weights
   std::string config_overrides;  // as read_config() takes them
 };
 

@@ -222,10 +222,12 @@ class RoutedCall final : public Call, public std::enable_shared_from_this<Routed
     if (!site_.settings.log_requests || (destination_.status != nullptr && outcome != "401"))
       return;
     const std::string request = head_.method + ' ' + head_.path;
-    site_.settings.log(fmt::format(
-        "{} {}{} total={:.3f}s",
-        destination_.api != nullptr && destination_.rest.empty() ? request : quote(request),
-        outcome, meter_ ? ' ' + meter_->summary() : "", Seconds(Clock::now() - arrived_).count()));
+    site_.settings.log(fmt::format("{} {}{} total={:.3f}s",
+                                   destination_.api != nullptr && destination_.rest.empty()
+                                       ? request
+                                       : quote(site_.guard.without_keys(request)),
+                                   outcome, meter_ ? ' ' + meter_->summary() : "",
+                                   Seconds(Clock::now() - arrived_).count()));
   }
 
   Site& site_;

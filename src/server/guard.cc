@@ -92,6 +92,15 @@ void Guard::check_key(const RequestHead& head) const {
                 "the API key is missing or wrong; send it as a bearer token or in x-api-key");
 }
 
+std::string Guard::without_keys(std::string text) const {
+  for (const std::string& key : settings_.api_keys) {
+    for (size_t at = 0; (at = text.find(key, at)) != std::string::npos; ++at) {
+      text.replace(at, key.size(), "*");
+    }
+  }
+  return text;
+}
+
 bool is_preflight(const RequestHead& head) {
   return head.method == "OPTIONS" && !head.origin.empty() && !head.preflight_method.empty();
 }

@@ -17,6 +17,9 @@ class Guard {
   Headers check_source(const RequestHead& head) const;
   void check_key(const RequestHead& head) const;
 
+  // For the log: a request's text, in case a client has put a key in the wrong place.
+  std::string without_keys(std::string text) const;
+
  private:
   bool knows_host(std::string_view name) const;
 

@@ -64,9 +64,11 @@ class Server::State final : Handler {
   }
 
   void notice(std::string_view text) {
-    text = text.substr(0, kMaxNoticeBytes);
+    const std::string line =
+        site_->guard.without_keys(std::string(text.substr(0, kMaxNoticeBytes)));
     const std::scoped_lock lock(notices_mutex_);
-    if (notices_.size() < kMaxNotices && notices_.emplace(text).second) settings_.log(text);
+    if (notices_.size() < kMaxNotices && notices_.insert(line).second)
+      settings_.log("notice: " + line);
   }
 
   const Settings settings_;

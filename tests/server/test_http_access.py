@@ -185,6 +185,7 @@ def test_the_log_holds_no_key_and_no_raw_text(guarded):
     guarded.post(COMPLETIONS, content=b'{"private": ?}', headers=BEARER)
     guarded.post(COMPLETIONS, SHORT | {"odd\nforged\x1b[2J": 1}, headers=BEARER)
     exchange(guarded, head("/\x9b2J", method="GET"))
+    guarded.get(f"/{KEYS[0]}/v1/models")
     guarded.get("/health")
     log = guarded.log()
     assert not re.search("secret|private|\x1b|\x9b", log)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from mock_hub import REPO, MockHub
 from raw_http import COMPLETIONS, SHORT, failed_start
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 131072}
@@ -150,6 +151,17 @@ def test_flags_about_replies_reach_them(start_server):
     assert (
         len({s.post(COMPLETIONS, body).json()["choices"][0]["text"] for s in [first, second]}) == 1
     )
+
+
+def test_dummy_weights_take_only_the_tokenizer_from_the_hub(start_server, hybrid_model, tmp_path):
+    hub = MockHub({file.name: file.read_bytes() for file in hybrid_model.iterdir()})
+    try:
+        flags = ["--load-format", "dummy", "--download-dir", tmp_path]
+        server = start_server(*flags, model=REPO, env={"HF_ENDPOINT": hub.hub.url})
+    finally:
+        hub.stop()
+    assert server.post(COMPLETIONS, SHORT).status_code == 200
+    assert list(tmp_path.rglob("tokenizer.json")) and not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_yarn_by_override_lengthens_the_context(start_server):

@@ -30,17 +30,18 @@ struct Selection {
 
 Selection select_files(HubFiles files) {
   Selection selection{{"config.json"}, {"generation_config.json", "hf_quant_config.json"}};
-  if (files == HubFiles::kText) {
+  if (files != HubFiles::kConfig) {
     selection.required.insert("tokenizer.json");
     selection.optional.insert({"tokenizer_config.json", "special_tokens_map.json",
-                               "chat_template.jinja", "chat_template.json", kIndex});
+                               "chat_template.jinja", "chat_template.json"});
   }
+  if (files == HubFiles::kText) selection.optional.insert(kIndex);
   return selection;
 }
 
 // The weight files, which the index in `snapshot` names if there is one.
 Names select_weights(HubFiles files, const fs::path& snapshot) {
-  if (files == HubFiles::kConfig) return {};
+  if (files != HubFiles::kText) return {};
   return fs::exists(snapshot / kIndex) ? read_shard_names(snapshot / kIndex) : Names{kSoleShard};
 }
 
@@ -128,7 +129,7 @@ fs::path update_snapshot(const HubRequest& request, RemoteRepo& remote, const Re
   download(remote, cache, listing.commit, weights);
 
   // A newer config alone must not hide an older commit's weights from a later offline run.
-  if (request.files != HubFiles::kConfig || !cache.commit_of(request.revision)) {
+  if (request.files == HubFiles::kText || !cache.commit_of(request.revision)) {
     cache.set_commit(request.revision, listing.commit);
   }
   return snapshot;

@@ -8,9 +8,10 @@ namespace strait {
 
 // Which of a repository's files the caller is going to read.
 enum class HubFiles {
-  kConfig,  // config.json and the small files that qualify it: enough to size a model
-  kText,    // those, the tokenizer, the chat template and the safetensors weights
-  kGguf,    // the GGUF file that the tag names, or all the parts of a split one
+  kConfig,     // config.json and the small files that qualify it: enough to size a model
+  kTokenizer,  // those, the tokenizer and the chat template
+  kText,       // those and the safetensors weights
+  kGguf,       // the GGUF file that the tag names, or all the parts of a split one
 };
 
 struct HubRequest {
