@@ -6,11 +6,10 @@ add_library(strait_cli STATIC console.cc options.cc)
 target_link_libraries(strait_cli PUBLIC strait_engine CLI11::CLI11)
 
 # A library, so that tests can serve from a scripted back end.
-if(STRAIT_SERVER AND EXISTS ${PROJECT_SOURCE_DIR}/src/engine/service.cc)
+if(STRAIT_SERVER)
   find_package(yaml-cpp REQUIRED)
   add_library(strait_serve STATIC launch_line.cc serve.cc serve_flags.cc vllm_flags.cc)
-  target_link_libraries(strait_serve PRIVATE strait_server $<TARGET_NAME_IF_EXISTS:strait_grammar> yaml-cpp::yaml-cpp)
-  target_compile_definitions(strait_serve PRIVATE HAS_GRAMMAR=$<TARGET_EXISTS:strait_grammar>)
+  target_link_libraries(strait_serve PRIVATE strait_server strait_grammar yaml-cpp::yaml-cpp)
 else()
   add_library(strait_serve STATIC serve_absent.cc)
 endif()

@@ -62,8 +62,7 @@ void serve(ServeArguments arguments, const BackendWrapper& wrap) {
 
   const Limits limits = schedule.options.limits;
   Engine engine(std::move(schedule), files.weights(), arguments.engine, wrap);
-  const std::unique_ptr<FilterFactory> filters =
-      HAS_GRAMMAR ? make_filter_factory(text.tokenizer()) : nullptr;
+  const std::unique_ptr<FilterFactory> filters = make_filter_factory(text.tokenizer());
   Service service(text, engine, arguments.max_waiting, filters.get());
   server.serve(
       {text, service, arguments.names, limits.context, describe_cache(arguments.engine, limits)});

@@ -8,8 +8,9 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
-#include "engine/service.h"
+#include "engine/engine_load.h"
 
 namespace strait::server {
 namespace {

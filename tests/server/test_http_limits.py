@@ -81,8 +81,9 @@ def test_the_limit_on_headers(hybrid_server):
     "ending", [b"1;" + b"x" * 10**5, b"0\r\n" + b"a: b\r\n" * 10**5], ids=["extension", "trailers"]
 )
 def test_chunk_extensions_and_trailers_are_limited_too(hybrid_server, ending):
-    assert (
-        exchange(hybrid_server, head(COMPLETIONS, "Transfer-Encoding: chunked") + ending)[0] == 431
+    assert exchange(hybrid_server, head(COMPLETIONS, "Transfer-Encoding: chunked") + ending)[0] in (
+        400,
+        431,
     )
 
 

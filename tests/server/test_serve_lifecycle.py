@@ -21,7 +21,15 @@ from raw_http import (
 )
 from server_support import DEVICE_FAILURE, PATIENCE, wait_for
 
-LONG_CONTEXT = '{"max_position_embeddings": 1073741824}'
+
+def dummy_model(**changes):
+    return ["--load-format", "dummy", "--hf-overrides", json.dumps(changes)]
+
+
+# The whole context would take terabytes of cache.
+LONG_CONTEXT = dummy_model(
+    max_position_embeddings=2**26, num_attention_heads=64, num_key_value_heads=64, head_dim=128
+)
 
 
 def test_the_start_says_what_was_planned(hybrid_server):
@@ -36,19 +44,20 @@ def test_a_busy_port_fails_before_the_model_is_looked_at(bin_dir):
 
 
 def test_memory_at_start_shrinks_the_defaults_and_says_so(start_server):
-    server = start_server("--hf-overrides", LONG_CONTEXT)
+    server = start_server(*LONG_CONTEXT)
     context = server.get("/v1/models").json()["data"][0]["max_model_len"]
-    assert context < 2**30 and re.search(f"notice: .*{context}", server.log())
+    assert context < 2**26 and re.search(f"notice: .*{context}", server.log())
     assert server.post(COMPLETIONS, SHORT).status_code == 200
 
 
 @pytest.mark.parametrize(
     ("words", "remedy"),
     [
-        (["--hf-overrides", LONG_CONTEXT, "--max-model-len", "1G"], "lower --max-model-len"),
+        ([*LONG_CONTEXT, "--max-model-len", "64M"], "lower --max-model-len"),
         (
-            ["--load-format=dummy", "--hf-overrides.hidden_size=65536"]
-            + ["--hf-overrides.intermediate_size=1048576"],
+            dummy_model(
+                hidden_size=2**15, intermediate_size=2**17, num_hidden_layers=256, layer_types=None
+            ),
             "use a smaller model",
         ),
     ],
