@@ -22,8 +22,19 @@ from serving_model import CORPUS, make_model_folder
 PARTS = ["throughput", "turn", "tokenize", "soak"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
-ENGINE_FLAGS = """--revision --hf-overrides --load-format --device --dtype --quantization --threads
-    --kv-cache-dtype --max-model-len --max-num-batched-tokens --gpu-memory-utilization""".split()
+ENGINE_FLAGS = [
+    "--revision",
+    "--hf-overrides",
+    "--load-format",
+    "--device",
+    "--dtype",
+    "--quantization",
+    "--threads",
+    "--kv-cache-dtype",
+    "--max-model-len",
+    "--max-num-batched-tokens",
+    "--gpu-memory-utilization",
+]
 
 
 def user(text: str) -> Json:

@@ -18,7 +18,7 @@ TAGS = [f"<{end}{tag}>" for tag in ["tool_call", "tool_response", "think"] for e
 
 
 def train_tokenizer(vocabulary: int, folder: Path) -> None:
-    """One in Qwen's style. Filler tokens bring it to the model's size, which sampling depends on."""
+    """One in Qwen's style, filled up to the model's size, which the cost of sampling follows."""
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
     size = vocabulary - len(SPECIAL) - len(TAGS)

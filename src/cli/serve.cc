@@ -56,6 +56,7 @@ void serve(ServeArguments arguments, const BackendWrapper& wrap) {
   const ModelFiles files = open_model(arguments.model, arguments.engine);
   const TextModel text(files, arguments.text);
   print_notices(check_claims(arguments.claims, files, text));
+  if (!text.chat_problem().empty()) print_notices({"chats are refused: " + text.chat_problem()});
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   print_plan(arguments, files.config, schedule);
   print_log("sampling: " + text.describe_defaults());

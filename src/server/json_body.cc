@@ -1,10 +1,21 @@
 #include "server/json_body.h"
 
+#include <boost/json/basic_parser_impl.hpp>
+#include <boost/system/system_error.hpp>
+#include <cmath>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "base/refusal.h"
+
+// What the parser needs of <boost/json/src.hpp>, which would also build a second JSON library.
+#include <boost/json/detail/charconv/impl/from_chars.ipp>
+#include <boost/json/detail/impl/default_resource.ipp>
+#include <boost/json/detail/impl/except.ipp>
+#include <boost/json/detail/impl/shared_resource.ipp>
+#include <boost/json/detail/impl/stack.ipp>
+#include <boost/json/impl/error.ipp>
 
 namespace strait::server {
 namespace {
@@ -34,40 +45,58 @@ Json to_object(Members& members) {
   return json;
 }
 
-// A SAX handler that builds the document.
+// Builds the document for Boost's parser, which scans a long prompt many times faster than
+// nlohmann's.
 class Builder {
  public:
+  using Text = boost::json::string_view;
+  using Code = boost::system::error_code&;
+  static constexpr size_t max_object_size = SIZE_MAX, max_array_size = SIZE_MAX,
+                          max_key_size = SIZE_MAX, max_string_size = SIZE_MAX;
+
   Json take() { return std::move(root_); }
 
-  bool null() { return add(nullptr); }
-  bool boolean(bool value) { return add(value); }
-  bool number_integer(int64_t value) { return add(value); }
-  bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string&) { return add(value); }
-  bool string(std::string& value) { return add(value); }
-  bool binary(Json::binary_t&) { return false; }
-  bool start_object(size_t) { return open(true); }
-  bool start_array(size_t) { return open(false); }
-  bool end_object() { return close(to_object(open_.back().members)); }
-  bool end_array() { return close(std::move(open_.back().elements)); }
+  bool on_null(Code) { return add(nullptr); }
+  bool on_bool(bool value, Code) { return add(value); }
+  bool on_uint64(uint64_t value, Text, Code) { return add(value); }
+  bool on_int64(int64_t value, Text, Code) {
+    return value < 0 ? add(value) : add(static_cast<uint64_t>(value));  // as nlohmann's would
+  }
+  bool on_double(double value, Text, Code) {
+    if (!std::isfinite(value)) refuse("a number is too large", "send a smaller one");
+    return add(value);
+  }
 
-  bool key(std::string& name) {
+  bool on_string_part(Text part, size_t, Code) { return append(part); }
+  bool on_string(Text last, size_t, Code) { return append(last) && add(std::exchange(text_, {})); }
+  bool on_key_part(Text part, size_t, Code) { return append(part); }
+  bool on_key(Text last, size_t, Code) {
     Container& object = open_.back();
     if (object.members.size() == kMaxKeys) {
       refuse(fmt::format("an object has more than {} keys", kMaxKeys), "send fewer");
     }
-    object.members.emplace_back(name, nullptr);
+    append(last);
+    object.members.emplace_back(std::exchange(text_, {}), nullptr);
     object.awaits_value = true;
     return true;
   }
 
-  bool parse_error(size_t offset, const std::string&, const Json::exception& error) {
-    // The library's message goes on to show the input, which may be long and not UTF-8.
-    std::string_view cause = error.what();
-    cause = cause.substr(0, cause.find("; last read"));
-    const size_t dash = cause.find(" - ");
-    cause = dash == std::string_view::npos ? "a number is too large" : cause.substr(dash + 3);
-    refuse(fmt::format("the body stops being UTF-8 JSON at byte {}", offset), cause);
+  bool on_object_begin(Code) { return open(true); }
+  bool on_array_begin(Code) { return open(false); }
+  bool on_object_end(size_t, Code) { return close(to_object(open_.back().members)); }
+  bool on_array_end(size_t, Code) { return close(std::move(open_.back().elements)); }
+
+  bool on_document_begin(Code) { return true; }
+  bool on_document_end(Code) { return true; }
+  bool on_number_part(Text, Code) { return true; }
+  bool on_comment_part(Text, Code) { return true; }
+  bool on_comment(Text, Code) { return true; }
+
+  [[noreturn]] void refuse(std::string_view fault, std::string_view advice) const {
+    const std::string field = place();
+    throw Refusal(Refusal::Kind::kInvalid,
+                  fmt::format("{}{}{}; {}", fault, field.empty() ? "" : ", in ", field, advice),
+                  field);
   }
 
  private:
@@ -77,6 +106,11 @@ class Builder {
     Members members;
     Json::array_t elements;
   };
+
+  bool append(Text part) {
+    text_.append(part.data(), part.size());
+    return true;
+  }
 
   bool add(Json value) {
     if (++values_ > kMaxValues) {
@@ -121,14 +155,8 @@ class Builder {
     return path;
   }
 
-  [[noreturn]] void refuse(std::string_view fault, std::string_view advice) const {
-    const std::string field = place();
-    throw Refusal(Refusal::Kind::kInvalid,
-                  fmt::format("{}{}{}; {}", fault, field.empty() ? "" : ", in ", field, advice),
-                  field);
-  }
-
   Json root_;
+  std::string text_;  // of the string or key being read
   std::vector<Container> open_;
   size_t values_ = 0;
 };
@@ -137,9 +165,20 @@ class Builder {
 
 Json parse_body(std::string_view text) {
   if (text.empty()) fail("the request has no body; send a JSON object");
-  Builder builder;
-  Json::sax_parse(text.data(), text.data() + text.size(), &builder);
-  Json body = builder.take();
+  boost::json::parse_options options;
+  options.max_depth = kMaxDepth + 1;  // the builder refuses first, and says where
+  options.numbers = boost::json::number_precision::precise;
+  boost::json::basic_parser<Builder> parser(options);
+
+  boost::system::error_code error;
+  size_t read = text.starts_with("\xEF\xBB\xBF") ? 3 : 0;
+  read += parser.write_some(false, text.data() + read, text.size() - read, error);
+  if (error || read < text.size()) {
+    parser.handler().refuse(fmt::format("the body stops being UTF-8 JSON after byte {} ({})", read,
+                                        error ? error.message() : "more follows its end"),
+                            "correct it");
+  }
+  Json body = parser.handler().take();
   if (!body.is_object()) fail("the body is a JSON {}; send an object", body.type_name());
   return body;
 }

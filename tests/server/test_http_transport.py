@@ -111,14 +111,18 @@ def test_a_malformed_request_gets_an_error_body(hybrid_server, request_bytes, ex
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        (b'{"messages": [{"role": "user", "content": "\xff"}]}', "byte 44, in messages[0].content"),
+        (
+            b'{"messages": [{"role": "user", "content": "\xff"}]}',
+            "byte 43 (syntax error), in messages[0].content",
+        ),
         (b'{"messages": [{}, {"content": "\\ud83d"}]}', "in messages[1].content"),
-        (b'{"a": 1,}', "byte 9"),
-        (b'{"a": [1e999]}', "in a[0]; a number is too large"),
-        (b'{"a": "' + b"x" * 100_000, "closing quote"),
+        (b'{"a": 1,}', "after byte 8"),
+        (b'{"a": [1e999]}', "a number is too large, in a[0]"),
+        (b'{"a": "' + b"x" * 100_000, "incomplete JSON"),
         (b"[]", "array"),
+        (b"{} {}", "more follows"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_json_is_refused_with_its_place(hybrid_server, body, words):
     response = hybrid_server.post("/v1/chat/completions", content=body)
@@ -131,6 +135,15 @@ def test_the_last_of_equal_keys_counts_after_a_byte_order_mark(hybrid_server, ot
     padding = "".join(f'"key{index}": 0, ' for index in range(others))
     body = '\ufeff{"prompt": "a", ' + padding + '"prompt": "bc"}'
     assert hybrid_server.post("/tokenize", content=body.encode()).json()["tokens"] == [98, 99]
+
+
+def test_escapes_in_long_strings_and_keys_are_decoded(hybrid_server):
+    text = 'a "\u00e9" \\ \n \0 \U0001f600 ' * 2000
+    for ascii_only in [True, False]:
+        body = json.dumps({text: 0, "prompt": text}, ensure_ascii=ascii_only).encode()
+        assert (
+            bytes(hybrid_server.post("/tokenize", content=body).json()["tokens"]) == text.encode()
+        )
 
 
 def test_a_refused_stream_has_a_real_status(hybrid_server):
