@@ -59,10 +59,9 @@ std::string in_small_counts(const std::string& item, Repetition repetition) {
   if (repetition.copies() <= kMaxCopies || (max >= 0 && max < min)) {
     return fmt::format("{}{{{},{}}}", item, min, max < 0 ? "" : std::to_string(max));
   }
-  const std::string longer = fmt::format(
-      "{}{{{}}}{}", item, kMaxCopies,
-      in_small_counts(item,
-                      {std::max<int64_t>(min - kMaxCopies, 0), max < 0 ? max : max - kMaxCopies}));
+  std::string longer = fmt::format("{}{{{}}}{}", item, kMaxCopies,
+                                   in_small_counts(item, {std::max<int64_t>(min - kMaxCopies, 0),
+                                                          max < 0 ? max : max - kMaxCopies}));
   if (min >= kMaxCopies) return longer;
   return fmt::format("(?:{}|{})", in_small_counts(item, {min, kMaxCopies - 1}), longer);
 }
