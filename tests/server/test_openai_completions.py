@@ -6,9 +6,6 @@ import pytest
 from openai_support import complete, prompt_ids, refusal, say, tool, validated
 from served_hybrid import CONTEXT
 
-# The client warns at each use of this route.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
-
 
 def test_a_real_model_continues_a_text(smollm2_server):
     reply = complete(smollm2_server, "The capital of France is", max_tokens=3, logprobs=2)
