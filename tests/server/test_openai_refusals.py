@@ -199,7 +199,7 @@ VALID_REQUESTS = [
     ("/tokenize", {"prompt": "Hi", "add_special_tokens": True}),
     ("/detokenize", {"tokens": [1, 2]}),
 ]
-ODD_VALUES = [
+ODD_VALUES: list = [
     None,
     True,
     -1,
