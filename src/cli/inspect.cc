@@ -124,7 +124,7 @@ std::string describe_memory(const Inspection& found) {
   const Schedule& schedule = found.schedule;
   const Limits& limits = schedule.options.limits;
   const Memory& memory = schedule.memory;
-  const std::string table = format_table(
+  std::string table = format_table(
       "<><",
       {{"weights", format_bytes(memory.weights)},
        {"cache", format_bytes(memory.cache),
@@ -133,6 +133,10 @@ std::string describe_memory(const Inspection& found) {
                     format_bytes(slot_bytes(schedule.plan)))},
        {"arena", format_bytes(memory.arena), fmt::format("steps of up to {} rows", limits.rows)},
        {"total", format_bytes(memory.total())}});
+  if (memory.mapped > 0) {
+    table += fmt::format("Besides, {} of n-gram table is mapped from its files and need not fit.\n",
+                         format_bytes(memory.mapped));
+  }
   if (!found.budget) return table + "No GPU is here; --memory GIB shows what would fit on one.\n";
   if (!found.shortage.empty()) return table + "Here " + found.shortage + ".\n";
   return table + fmt::format("It fits in {}, with a context of {} tokens.\n",

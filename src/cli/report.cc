@@ -26,6 +26,7 @@ Json describe_schedule(const ModelConfig& config, const Schedule& schedule) {
             {"cache", memory.cache},
             {"arena", memory.arena},
             {"total", memory.total()},
+            {"mapped", memory.mapped},
             {"page", page_bytes(schedule.plan)},
             {"slot", slot_bytes(schedule.plan)}}}};
 }

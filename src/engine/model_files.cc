@@ -1,8 +1,10 @@
 #include "engine/model_files.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 
+#include "backend/backend.h"
 #include "base/error.h"
 #include "checkpoint/gguf/config.h"
 #include "checkpoint/gguf/tensors.h"
@@ -40,12 +42,14 @@ bool holds(const fs::path& path, std::string_view extension) {
 }
 
 // The file that a name stands for, downloaded if need be. Empty if it is no GGUF model.
-std::optional<fs::path> gguf_path(const ModelName& model) {
+std::optional<fs::path> gguf_path(const ModelName& model,
+                                  const std::function<void(const fs::path&)>& preview = {}) {
   std::error_code ignored;
   const size_t colon = model.name.find(':');
   const std::string repo = model.name.substr(0, colon);
   if (colon != std::string::npos && is_hub_name(repo) && !fs::exists(model.name, ignored)) {
-    return fetch_snapshot({repo, model.revision, HubFiles::kGguf, model.name.substr(colon + 1)});
+    return fetch_snapshot(
+        {repo, model.revision, HubFiles::kGguf, model.name.substr(colon + 1), preview});
   }
   fs::path path = model.name;
   if (gguf::is_gguf(path)) return path;
@@ -92,6 +96,49 @@ ModelFiles quantised(ModelFiles files, const ModelName& model) {
   return files;
 }
 
+// Throws unless the model fits its device. A table that does not fit only makes it slower.
+void check_memory(const ModelFiles& files, const EngineOptions& options) {
+  const Schedule schedule = prepare_schedule(files.config, files.tensors.get(), options);
+  const Memory& memory = schedule.memory;
+  if (memory.mapped == 0) return;
+  const int64_t taken = schedule.options.device == Device::kCpu ? memory.weights + memory.arena : 0;
+  const int64_t left = probe_device(Device::kCpu).value_or(DeviceInfo{}).free_bytes - taken;
+  if (memory.mapped <= left) return;
+  fmt::print(stderr,
+             "The n-gram table takes {} and {} of main memory is left for it, so its rows will be "
+             "read from the disk as they are needed; keep the model on a fast SSD\n",
+             format_bytes(memory.mapped), format_bytes(std::max<int64_t>(left, 0)));
+}
+
+// Whether a stand-in for a GGUF file holds all that describes the model.
+bool holds_description(const fs::path& stand_in) {
+  try {
+    return gguf::Container(stand_in).find("rope_freqs.weight") == nullptr;
+  } catch (const Error&) {
+    return false;  // its header may be longer than the part that was fetched
+  }
+}
+
+// `check` sees what is known of a model from the hub before its weights are downloaded.
+ModelFiles fetch_and_open(const ModelName& model,
+                          const std::function<void(const ModelFiles&)>& check) {
+  const auto preview = [&](const fs::path& stand_in) {
+    if (holds_description(stand_in)) check(quantised(open_gguf(stand_in, model), model));
+  };
+  if (const auto file = gguf_path(model, preview)) return quantised(open_gguf(*file, model), model);
+  std::optional<fs::path> path = local_path(model.name);
+  if (!path) {
+    check(open_model_description(model));
+    path = fetch(model, HubFiles::kText);
+  }
+  const ModelConfig config = read_config(*path, model.config_overrides);
+  if (!fs::is_directory(*path)) {
+    fail("{} is a config without weights; name the model's folder, or add --load-format dummy",
+         model.name);
+  }
+  return quantised({*path, config, open_checkpoint(*path, config)}, model);
+}
+
 }  // namespace
 
 GenerationConfig ModelFiles::generation_config() const {
@@ -107,18 +154,13 @@ ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
     return files;
   }
   if (!model.quantisation.empty()) check_computable(model.quantisation);
-  if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
-  std::optional<fs::path> path = local_path(model.name);
-  if (!path) {
-    prepare_schedule(open_model_description(model).config, nullptr, options);
-    path = fetch(model, HubFiles::kText);
-  }
-  const ModelConfig config = read_config(*path, model.config_overrides);
-  if (!fs::is_directory(*path)) {
-    fail("{} is a config without weights; name the model's folder, or add --load-format dummy",
-         model.name);
-  }
-  return quantised({*path, config, open_checkpoint(*path, config)}, model);
+  bool checked = false;
+  ModelFiles files = fetch_and_open(model, [&](const ModelFiles& described) {
+    check_memory(described, options);
+    checked = true;
+  });
+  if (!checked && files.config.ple_layers() > 0) check_memory(files, options);
+  return files;
 }
 
 ModelFiles open_model_description(const ModelName& model) {

@@ -38,8 +38,8 @@ struct ModelFiles {
   GenerationConfig generation_config() const;
 };
 
-// For a model that is going to run. It downloads safetensors only once the config says that they
-// fit.
+// For a model that is going to run. It downloads weights only once their config says that they
+// fit, and notes on standard error if main memory cannot hold an n-gram table.
 ModelFiles open_model(const ModelName& model, const EngineOptions& options);
 
 // For a model that is only described: the config, and the tensors' headers of a local folder.

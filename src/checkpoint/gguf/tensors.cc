@@ -53,7 +53,7 @@ class Translator {
     linear("token_embd", "model.embed_tokens", config_.vocabulary, hidden_);
     if (!config_.tied_head) linear("output", "lm_head", config_.vocabulary, hidden_);
     if (streams_ > 1) {
-      streams_mixer("output_hc_", "model.hyper_connection_mixer.");
+      hyper_connection("output_hc_", "model.hyper_connection_mixer.", /*injects=*/false);
     } else {
       norm("output_norm", "model.norm", hidden_);
     }
@@ -70,16 +70,16 @@ class Translator {
 
  private:
   struct Module {
-    const char* stored;
-    const char* name;
+    std::string stored;
+    std::string name;
     int rows;
     bool paired = false;
   };
 
   void layer(const LayerConfig& layer) {
     if (streams_ > 1) {
-      hyper_connection("hc_attn_", "attn_hyper_connection.");
-      hyper_connection("hc_ffn_", "mlp_hyper_connection.");
+      hyper_connection("hc_attn_", "attn_hyper_connection.", /*injects=*/true);
+      hyper_connection("hc_ffn_", "mlp_hyper_connection.", /*injects=*/true);
     } else {
       norm("attn_norm", "input_layernorm", hidden_);
       norm(has("ffn_norm.weight") || !config_.attention.output_gate ? "ffn_norm"
@@ -92,16 +92,13 @@ class Translator {
     mlp("", "mlp.", config_.mlp);
   }
 
-  void streams_mixer(const std::string& stored, const std::string& path) {
-    const int wide = streams_ * hidden_;
-    norm(stored + "norm", path + "hc_norm", wide);
-    linear(stored + "down", path + "input_mix_weight_down", config_.streams.rank, wide);
-    linear(stored + "up", path + "input_mix_weight_up", wide, config_.streams.rank);
-  }
-
-  void hyper_connection(const std::string& stored, const std::string& path) {
-    streams_mixer(stored, path);
-    linear(stored + "inject", path + "block_inject_weight", streams_, streams_ * hidden_);
+  void hyper_connection(const std::string& stored, const std::string& path, bool injects) {
+    const int rank = config_.streams.rank;
+    norm(stored + "norm", path + "hc_norm", streams_ * hidden_);
+    std::vector<Module> modules = {{stored + "down", path + "input_mix_weight_down", rank}};
+    if (injects) modules.push_back({stored + "inject", path + "block_inject_weight", streams_});
+    apart_or_fused(stored + "down_inject", modules, ".weight", streams_);
+    linear(stored + "up", path + "input_mix_weight_up", streams_ * hidden_, rank);
   }
 
   void ple() {
@@ -189,8 +186,7 @@ class Translator {
     const int64_t group = heads / config_.gdn.key_heads;
     int64_t first = 0;
     for (const Module& module : modules) {
-      add(std::string(module.name) + ".weight",
-          View::matrix({heads, hidden_}, {both}, [=](int64_t row) {
+      add(module.name + ".weight", View::matrix({heads, hidden_}, {both}, [=](int64_t row) {
             return Place{first + row / group * 2 * group + row % group};
           }));
       first += group;
@@ -227,7 +223,8 @@ class Translator {
 
   // The weights or biases of projections that the converter may have stacked in one tensor.
   void apart_or_fused(const std::string& fused, const std::vector<Module>& modules,
-                      const std::string& ending) {
+                      const std::string& ending, int streams = 1) {
+    const int columns = streams * hidden_;
     const bool is_fused = has(fused + ending);
     int64_t total = 0;
     for (const Module& module : modules) total += module.rows;
@@ -239,7 +236,7 @@ class Translator {
       add(name + ending,
           ending == ".bias"
               ? View::small({rows}, take(stored + ending, {stored_rows}), map)
-              : View::matrix({rows, hidden_}, {part(stored, {stored_rows, hidden_})}, map));
+              : View::matrix({rows, columns}, {part(stored, {stored_rows, columns})}, map));
       if (is_fused) first += rows;
     }
   }

@@ -4,7 +4,7 @@ find_package(indicators REQUIRED)
 
 add_library(strait_hub STATIC
   cache.cc documents.cc download.cc file.cc gguf_choice.cc http.cc hub.cc names.cc partial_blob.cc
-  progress.cc remote.cc settings.cc url.cc)
+  preview.cc progress.cc remote.cc settings.cc url.cc)
 target_link_libraries(strait_hub
   PUBLIC strait_base
   PRIVATE httplib::httplib OpenSSL::Crypto indicators::indicators nlohmann_json::nlohmann_json)

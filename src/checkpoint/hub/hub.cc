@@ -6,6 +6,7 @@
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/gguf_choice.h"
 #include "checkpoint/hub/names.h"
+#include "checkpoint/hub/preview.h"
 #include "checkpoint/hub/retry.h"
 
 namespace strait {
@@ -100,6 +101,10 @@ fs::path update_gguf(const HubRequest& request, RemoteRepo& remote, const RepoCa
   for (const std::string& part : parts) {
     if (listing.files.contains(part)) continue;
     fail("{} lacks {}, a part of that model; use another tag", request.repo, part);
+  }
+  if (request.preview) {
+    preview(remote, cache, listing.commit, parts,
+            [&](const fs::path& folder) { request.preview(folder / *models.begin()); });
   }
   download(remote, cache, listing.commit, parts);
   cache.set_commit(request.revision, listing.commit);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,10 @@ struct HubRequest {
   std::string revision = "main";  // a branch, a tag or a full commit hash
   HubFiles files = HubFiles::kText;
   std::string tag;  // such as "Q4_K_M"
+
+  // Called before a large GGUF model is downloaded, with the first file of a stand-in for it: files
+  // of the same names and sizes that hold only their first bytes. It may throw to refuse the model.
+  std::function<void(const std::filesystem::path&)> preview;
 };
 
 // Whether `name` has the form of a repository's name, "ORG/NAME" or "NAME". Asks no server.
