@@ -156,7 +156,7 @@ async def send_mixed(server: Server, index: int) -> str:
             asyncio.timeout(patience),
             server.open(path, json.dumps(body).encode()) as (status, reader),
         ):
-            if status == 200 and dropped:
+            if status == 200 and dropped and body["stream"]:
                 await reader.readuntil(b"{")
                 return "dropped"
             text = await reader.read()

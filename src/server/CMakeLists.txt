@@ -11,7 +11,9 @@ add_library(strait_server STATIC
 target_link_libraries(strait_server
   PUBLIC strait_engine PRIVATE strait_api OpenSSL::Crypto PkgConfig::prometheus)
 target_include_directories(strait_server SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
-set_source_files_properties(routing.cc PROPERTIES COMPILE_DEFINITIONS STRAIT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(strait_server PRIVATE BOOST_ASIO_NO_DEPRECATED)
+set_source_files_properties(routing.cc
+  PROPERTIES COMPILE_DEFINITIONS STRAIT_VERSION="${PROJECT_VERSION}")
 
 # System calls take most of a token's time here, so only the parser of bodies is fully optimised.
 set_source_files_properties(call.cc guard.cc metrics.cc routing.cc transport.cc

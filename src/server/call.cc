@@ -53,8 +53,8 @@ struct Preparation {
       if (call.expired()) return {};
       auto& [query, stream, writer] = std::get<Exchange>(outcome);
       const auto choices = static_cast<int>(query.prompts.size() * query.replies_each);
-      return Running{loaded.service.submit(std::move(query), wake), std::move(writer), stream,
-                     choices, Clock::now()};
+      return Running{loaded.service.submit(query, wake), std::move(writer), stream, choices,
+                     Clock::now()};
     } catch (...) {
       return current_refusal();
     }

@@ -2,9 +2,9 @@
 
 #include <arpa/inet.h>
 #include <openssl/crypto.h>
-#include <strings.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "checkpoint/quote.h"
 
@@ -12,7 +12,8 @@ namespace strait::server {
 namespace {
 
 bool equal_ignoring_case(std::string_view a, std::string_view b) {
-  return a.size() == b.size() && strncasecmp(a.data(), b.data(), a.size()) == 0;
+  return std::ranges::equal(
+      a, b, [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
 }
 
 // "[::1]:8000" gives "::1", and "localhost:8000" gives "localhost".

@@ -13,7 +13,6 @@
 #include <boost/asio/thread_pool.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/status.hpp>
-#include <boost/beast/http/string_body.hpp>
 #include <list>
 #include <optional>
 #include <thread>
@@ -44,10 +43,21 @@ constexpr int kOtherFiles = 64;
 constexpr auto kSweepInterval = std::chrono::milliseconds(200);
 
 // Takes memory as bytes arrive, and not on the word of Content-Length.
-struct GrowingBody : http::string_body {
-  struct reader : http::string_body::reader {
-    using http::string_body::reader::reader;
-    void init(const boost::optional<uint64_t>&, error_code& error) { error = {}; }
+struct GrowingBody {
+  using value_type = std::string;
+
+  struct reader {
+    template <bool kIsRequest, class Fields>
+    reader(http::header<kIsRequest, Fields>&, std::string& body) : text(body) {}
+
+    void init(const boost::optional<uint64_t>&, error_code&) {}
+    size_t put(asio::const_buffer bytes, error_code&) {
+      text.append(static_cast<const char*>(bytes.data()), bytes.size());
+      return bytes.size();
+    }
+    void finish(error_code&) {}
+
+    std::string& text;
   };
 };
 
@@ -215,7 +225,7 @@ class Connection final : public Responder, public std::enable_shared_from_this<C
     const auto& request = parser_->get();
     chunks_ = request.version() >= 11;
     const std::string_view coding = request[http::field::content_encoding];
-    const bool unframed = request.count(http::field::transfer_encoding) > 0 && !parser_->chunked();
+    const bool unframed = request.contains(http::field::transfer_encoding) && !parser_->chunked();
     keep_alive_ = parser_->keep_alive() && !surplus_ && !unframed;
     open_call();
     call_->admit();
