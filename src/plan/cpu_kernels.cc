@@ -31,6 +31,8 @@ class KernelChooser {
       return fuser_.take(holds_fp8(store->cache) ? "store_kv_fp8" : "store_kv", 1);
     }
     if (const auto* attend = fuser_.peek<op::Attend>()) return take_attend(*attend);
+    if (const auto* select = fuser_.peek<op::SelectBlocks>()) return take_select(*select);
+    if (const auto* ngrams = fuser_.peek<op::EmbedNgrams>()) return take_ngrams(*ngrams);
     if (const auto* sample = fuser_.peek<op::Sample>()) return take_sample(*sample);
     if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
       return take_gdn(fuser_.peek<op::Convolve>()->taps, *fuser_.peek<op::DeltaRule>(2));
@@ -43,7 +45,10 @@ class KernelChooser {
         take<op::SwiGlu>("swiglu") || take<op::Rotate>("rotate") ||
         take<op::SigmoidGate>("sigmoid_gate") || take<op::GatedNorm>("gated_norm") ||
         take<op::Route>("route") || take<op::Combine>("combine") ||
-        take<op::SelectOutputs>("select_outputs")) {
+        take<op::SelectOutputs>("select_outputs") || take<op::Silu>("silu") ||
+        take<op::Inject>("inject") || take<op::MixStreams>("mix_streams") ||
+        take<op::GateStreams>("gate_streams") || take<op::Convolve>("convolve") ||
+        take<op::PoolKeys>("pool_keys") || take<op::StoreBlockKeys>("store_block_keys")) {
       return;
     }
     fail("the CPU has no kernel for a GDN op alone; record Convolve, DecayGates and DeltaRule");
@@ -115,6 +120,29 @@ class KernelChooser {
                    std::min(rows, kMaxShortRows) * attend.heads * stride);
     add_indices(attend.out, "first_tasks", options_.limits.sequences + 1);
     add_indices(attend.out, "first_parts", options_.limits.sequences + 1);
+    if (attend.blocks == kNoValue) return;
+    add(attend.out, "gathered", fuser_.plan().values[attend.cache].dtype, WideReason::kNone,
+        int64_t{options_.threads} * 2 * kPageTokens * attend.head_size);
+  }
+
+  void take_select(const op::SelectBlocks& select) {
+    const int64_t size = fuser_.plan().values[select.q].width / select.heads;
+    const int queries = indexer_task_rows(select.heads) * select.heads;
+    fuser_.take("select_blocks", 1);
+    add_tile(select.out, "operands",
+             ceil_div<int64_t>(size, kBlockDepth) * queries * kOperandStride);
+    add_tile(select.out, "sums", queries * kPanelWidth);
+    add_floats(select.out, "scores", WideReason::kIndexerScores,
+               int64_t{indexer_wave_rows(select.heads, options_)} *
+                   indexer_score_stride(options_.limits.context / select.block));
+  }
+
+  void take_ngrams(const op::EmbedNgrams& ngrams) {
+    if (ngrams.hash.heads() > kMaxNgramHeads) {
+      fail("the model has {} n-gram heads, and at most {} are supported; use another model",
+           ngrams.hash.heads(), kMaxNgramHeads);
+    }
+    fuser_.take("embed_ngrams", 1);
   }
 
   void take_gdn(int taps, const op::DeltaRule& rule) {

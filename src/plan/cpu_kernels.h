@@ -68,6 +68,17 @@ constexpr int max_context_parts(int threads, int kv_heads) {
   return ceil_div(4 * threads, kv_heads);
 }
 
+// The indexer scores this many rows in a task, and keeps the scores of a wave of rows at a time.
+constexpr int indexer_task_rows(int heads) { return std::max(kBlockRows / 2 / heads, 1); }
+constexpr int indexer_wave_rows(int heads, const ScheduleOptions& options) {
+  return std::min(options.limits.rows, options.threads * indexer_task_rows(heads));
+}
+
+// A row's scores come in whole panels, and a vector of padding follows them.
+constexpr int indexer_score_stride(int blocks) { return round_up(blocks, kPanelWidth) + 16; }
+
+inline constexpr int kMaxNgramHeads = 512;
+
 // Each output is sampled by one thread.
 constexpr int sampling_threads(const ScheduleOptions& options) {
   return std::min(options.threads, options.limits.outputs);

@@ -70,6 +70,34 @@ bool is_near_tie(int32_t token, reference::Floats logits, const Sampling& sampli
   return score >= best - kNearTie;
 }
 
+// What is wrong with a row's list of blocks, or nothing. Two scores that differ by less than
+// `tolerance` of the highest may be taken in either order.
+std::optional<std::string> find_fault(reference::Floats list, const std::vector<float>& scores,
+                                      double tolerance) {
+  std::vector<bool> chosen(scores.size());
+  for (size_t i = 0; i < list.size(); ++i) {
+    const float before = i == 0 ? -1 : list[i - 1];
+    const bool valid = i < scores.size()
+                           ? list[i] > before && list[i] < static_cast<float>(scores.size())
+                           : list[i] == op::SelectBlocks::kNoBlock;
+    if (!valid) {
+      return fmt::format("entry {} is {} after {}, with {} blocks", i, list[i], before,
+                         scores.size());
+    }
+    if (i < scores.size()) chosen[static_cast<size_t>(list[i])] = true;
+  }
+  if (scores.size() <= list.size()) return std::nullopt;
+  const auto worst = static_cast<size_t>(
+      std::ranges::min(list, {}, [&](float block) { return scores[static_cast<size_t>(block)]; }));
+  const double bar = scores[worst] + tolerance * std::ranges::max(scores);
+  for (size_t block = 0; block < scores.size(); ++block) {
+    if (chosen[block] || !(scores[block] > bar)) continue;
+    return fmt::format("block {} (score {}) is chosen over {} (score {}), with {} blocks", worst,
+                       scores[worst], block, scores[block], scores.size());
+  }
+  return std::nullopt;
+}
+
 // What the CPU's integer products do to their input: each block becomes whole multiples of a
 // 127th of its largest magnitude. With that modelled, they get no more tolerance than any other.
 void round_to_int8(const Weight& matrix, Table& x) {
@@ -133,7 +161,34 @@ void CheckedRun::check_value(ValueId id, Table& want) {
       got = want;
       got.data = read_value(*backend_, schedule_, shape, id);
     }
-    check_rows(launch, id, got, want);
+    const auto* select = launch.find<op::SelectBlocks>();
+    if (select != nullptr && select->out == id) {
+      check_blocks(launch, *select, got, want);
+    } else {
+      check_rows(launch, id, got, want);
+    }
+  }
+}
+
+void CheckedRun::check_blocks(const Launch& launch, const op::SelectBlocks& select,
+                              const Table& got, Table& want) {
+  const Program& program = schedule_.program_for(static_cast<int>(want.rows));
+  // Queries and keys that stay on the chip are rounded unseen.
+  bool inputs_seen = program.offsets[select.q] != kOnChip;
+  for (const Op& op : plan_.ops) {
+    const auto* store = std::get_if<op::StoreBlockKeys>(&op);
+    if (store && store->cache == select.cache)
+      inputs_seen &= program.offsets[store->keys] != kOnChip;
+  }
+  const double near_tie = inputs_seen ? kNearTie : tolerance(plan_.dtype, false);
+  const std::string kind = fmt::format("{} {}", launch.kernel, plan_.values[select.out].name);
+  for (int64_t row = 0; row < want.rows; ++row) {
+    if (const auto fault = find_fault(got[row], reference_.block_scores(select, row), near_tie)) {
+      report(kind, fmt::format("{} {}: row {} {}: {}", name_step(records_.size() - 1), kind, row,
+                               name_row(reference_.row(row)), *fault));
+    } else {
+      std::ranges::copy(got[row], want[row].begin());
+    }
   }
 }
 

@@ -13,8 +13,8 @@ namespace strait {
 
 // Runs steps on a back end and holds each launch against the reference. Whenever the reference has
 // made a value that the back end stored, it compares the two and goes on with the back end's. So
-// errors do not pile up, routes agree, and a fused kernel answers for exactly its own ops.
-// A mismatch prints a line and fails the test, which goes on.
+// errors do not pile up, routes and chosen blocks agree, and a fused kernel answers for exactly its
+// own ops. A mismatch prints a line and fails the test, which goes on.
 class CheckedRun {
  public:
   CheckedRun(Plan plan, Device device, const Limits& limits);
@@ -38,6 +38,8 @@ class CheckedRun {
   void check_value(ValueId id, reference::Table& want);
   void check_rows(const Launch& launch, ValueId id, const reference::Table& got,
                   reference::Table& want);
+  void check_blocks(const Launch& launch, const op::SelectBlocks& select,
+                    const reference::Table& got, reference::Table& want);
   double least_scale(ValueId id, const reference::Table& want);
   void check_output(int output);
   void check_result();

@@ -274,12 +274,14 @@ TEST_P(LongContext, MatchesTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(, Steps,
                          testing::ValuesIn(cases({test_models::tiny(), test_models::narrow(),
-                                                  test_models::odd()},
+                                                  test_models::odd(), test_models::flash(),
+                                                  test_models::flash_odd()},
                                                  InstructionSets::kBest)),
                          case_name);
 INSTANTIATE_TEST_SUITE_P(, RandomSteps,
                          testing::ValuesIn(cases({test_models::tiny(), test_models::narrow(),
-                                                  test_models::odd()},
+                                                  test_models::odd(), test_models::flash(),
+                                                  test_models::flash_odd()},
                                                  InstructionSets::kAll)),
                          case_name);
 INSTANTIATE_TEST_SUITE_P(Caches, RandomSteps,
@@ -288,6 +290,14 @@ INSTANTIATE_TEST_SUITE_P(Caches, RandomSteps,
                          case_name);
 INSTANTIATE_TEST_SUITE_P(, LongContext,
                          testing::ValuesIn(cases({test_models::narrow()}, InstructionSets::kBest)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Sparse, RandomSteps,
+                         testing::ValuesIn(cases(test_models::flash_variants(),
+                                                 InstructionSets::kBest)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(Sparse, LongContext,
+                         testing::ValuesIn(cases(test_models::flash_long(),
+                                                 InstructionSets::kBest)),
                          case_name);
 
 }  // namespace

@@ -191,15 +191,100 @@ TestModel on_cpu_only(TestModel model) {
   return model;
 }
 
+TestModel on_gpu_only(TestModel model) {
+  model.only_on = Device::kCuda;
+  return model;
+}
+
 // With several tiles for each of a GPU's blocks, whose warps then work in teams.
 TestModel tall(Format format) {
   ModelConfig config = config_in_multiples(256);
   config.hidden_size = 768;
   config.moe.width = 1024;
   config.vocabulary = 40008;
-  TestModel model = quantised(std::string(name_of(format)) + "_tall", config, format);
-  model.only_on = Device::kCuda;
-  return model;
+  return on_gpu_only(quantised(std::string(name_of(format)) + "_tall", config, format));
+}
+
+// Adds what is particular to Flash-Next, with an n-gram table in every layer.
+ModelConfig as_flash(ModelConfig config, int rank, int ngram_width) {
+  config.vocabulary = 40;
+  config.gdn.sigmoid_gate = true;
+  config.streams = {.count = 4, .rank = rank};
+  config.indexer = {.heads = 4, .head_size = 32, .budget = 20, .block = 4};
+  config.ple = {.heads_per_order = 2, .width = ngram_width, .end_token = 5, .least_head_rows = 101};
+  for (LayerConfig& layer : config.layers) layer.ple = true;
+  return config;
+}
+
+ModelConfig flash_config() { return as_flash(tiny_config(), 16, 32); }
+
+ModelConfig flash_odd_config() {
+  ModelConfig config = as_flash(odd_config(), 13, 21);
+  config.streams.count = 3;
+  config.indexer.heads = 5;
+  config.indexer.head_size = 19;
+  config.ple.order = 4;
+  config.ple.heads_per_order = 1;
+  config.ple.conv_taps = 3;
+  return config;
+}
+
+ModelConfig with_blocks(ModelConfig config, int block, int budget) {
+  config.indexer.block = block;
+  config.indexer.budget = budget;
+  return config;
+}
+
+ModelConfig flash_with_hidden(int hidden_size, int ngram_width) {
+  ModelConfig config = with_experts(shrink(models::qwen3_8_flash_next(), hidden_size, 32), 12, 10);
+  config.ple.width = ngram_width;
+  config.ple.end_token = 5;
+  return config;
+}
+
+// The released attention and indexer alone.
+ModelConfig flash_heads_config(int budget) {
+  ModelConfig config = flash_with_hidden(128, 128);
+  config.layers = {config.layers.back()};
+  config.streams.rank = 32;
+  config.indexer.budget = budget;
+  return config;
+}
+
+// A hyper-connection's inject gates get a matrix of their own, as when their format differs from
+// that of the matrix beside them. The rank must be a multiple of kColumnAlignment.
+Plan with_gates_apart(Plan plan) {
+  for (Op& op : plan.ops) {
+    auto* project = std::get_if<op::Project>(&op);
+    if (project == nullptr) continue;
+    const Value& gates = plan.values[project->outs.back()];
+    if (!gates.name.ends_with("inject_gates")) continue;
+    Weight matrix = plan.weights[project->segments[0].matrix];
+    matrix.name = gates.name;
+    matrix.rows = static_cast<int>(gates.width);
+    plan.weights[project->segments[0].matrix].rows -= matrix.rows;
+    project->segments.push_back(
+        {static_cast<WeightId>(plan.weights.size()), kNoWeight, static_cast<int>(gates.column)});
+    plan.weights.push_back(matrix);
+  }
+  return plan;
+}
+
+// Like the released rank, 160 fills no whole number of the larger blocks.
+ModelConfig flash_in_multiples(int rank = 160) {
+  ModelConfig config = config_in_multiples(256);
+  config.layers.front().feed_forward = FeedForward::kMoe;
+  config = as_flash(config, rank, 256);
+  config.layers.back().ple = false;
+  return config;
+}
+
+TestModel flash_in_segments(std::string name, int rank, const std::vector<Format>& formats) {
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            const ModelConfig config = flash_in_multiples(rank);
+            return quantise(with_gates_apart(record_model(config, nullptr, dtype, max_drafts)),
+                            formats);
+          }};
 }
 
 }  // namespace
@@ -210,11 +295,33 @@ TestModel narrow() { return from_config("narrow", narrow_config()); }
 
 TestModel odd() { return on_cpu_only(from_config("odd", odd_config())); }
 
+TestModel flash() { return from_config("flash", flash_config()); }
+
+TestModel flash_odd() { return on_cpu_only(from_config("flash_odd", flash_odd_config())); }
+
+std::vector<TestModel> flash_variants() {
+  const ModelConfig odd = flash_odd_config();
+  return {from_config("flash_block_2", with_blocks(flash_config(), 2, 70)),
+          from_config("flash_block_16", with_blocks(flash_config(), 16, 32)),
+          with_other_caches("flash_fp8_kv", flash_config()),
+          on_cpu_only(from_config("flash_odd_block_1", with_blocks(odd, 1, 67))),
+          on_cpu_only(from_config("flash_odd_block_64", with_blocks(odd, 64, 64))),
+          on_cpu_only(with_other_caches("flash_odd_fp8_kv", with_blocks(odd, 2, 10)))};
+}
+
+std::vector<TestModel> flash_long() {
+  ModelConfig config = with_blocks(flash_config(), 4, 260);
+  config.layers = {config.layers.back()};
+  return {from_config("flash", config),
+          on_gpu_only(from_config("flash_heads", flash_heads_config(2048)))};
+}
+
 std::vector<TestModel> small() {
   return {tiny(),          narrow(),
           odd(),           biased(),
           plain_experts(), stored_as(DType::kF16),
-          mixed_weights(), stored_as(DType::kF32)};
+          mixed_weights(), stored_as(DType::kF32),
+          flash(),         flash_odd()};
 }
 
 std::vector<TestModel> real_widths() {
@@ -236,6 +343,10 @@ std::vector<TestModel> real_widths() {
                   one_layer(with_experts(with_few_heads(shrink(largest, 8192, 16)), 12, 10))),
       from_config("2_4t_expert_width",
                   one_layer(with_experts(with_few_heads(shrink(largest, 64, 2048)), 12, 10))),
+      from_config("flash_heads", flash_heads_config(32)),
+      from_config("flash_hidden", one_layer(with_few_heads(flash_with_hidden(2560, 128)))),
+      on_gpu_only(from_config("flash_ngram_width",
+                              one_layer(with_few_heads(flash_with_hidden(2560, 2560))))),
   };
 }
 
@@ -258,12 +369,17 @@ std::vector<TestModel> mixed_formats() {
   using enum Format;
   ModelConfig deep = one_layer(with_few_heads(shrink(models::qwen3_5_0_8b(), 256, 2304)));
   deep.mlp.bias = true;
-  return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
-          in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
-          quantised("q4_k_deep", deep, kQ4K),
-          w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
-          w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
-          w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4}))};
+  return {
+      in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
+      in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
+      quantised("q4_k_deep", deep, kQ4K),
+      w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
+      w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
+      w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4})),
+      quantised("flash_nvfp4", flash_in_multiples(), kNvfp4),
+      flash_in_segments("flash_mixed", 160, {kQ4K, kQ8_0, kFloat, kQ6K, kFp8Block}),
+      w8a8(quantised("flash_fp8_block", flash_in_multiples(), kFp8Block)),
+      w8a8(flash_in_segments("flash_mixed", 128, {kFp8, kFp8Block, kFloat, kFp8Block, kNvfp4}))};
 }
 
 std::vector<TestModel> other_caches() {

@@ -16,7 +16,18 @@ TestModel narrow();
 // No width is a multiple of anything.
 TestModel odd();
 
-// Those three, and the other blocks and weight dtypes.
+// tiny() and odd() with Flash-Next's streams, n-gram tables and sparse attention. Short inputs
+// already drop blocks and hold the end token.
+TestModel flash();
+TestModel flash_odd();
+
+// Other lengths of a block, and FP8 caches.
+std::vector<TestModel> flash_variants();
+
+// Budgets of several pages, the released one among them.
+std::vector<TestModel> flash_long();
+
+// The first five, and the other blocks and weight dtypes.
 std::vector<TestModel> small();
 
 // Each has some of a released model's widths, and is shrunk where they are not its point.

@@ -1,7 +1,7 @@
 find_package(hwy 1.4 CONFIG REQUIRED)
 
-add_library(strait_cpu STATIC coded_strip.cc cpu_backend.cc host.cc integer_kernels.cc kernels.cc
-  load.cc mapping.cc pool.cc)
+add_library(strait_cpu STATIC coded_strip.cc cpu_backend.cc flash_next_kernels.cc host.cc
+  integer_kernels.cc kernels.cc load.cc mapping.cc pool.cc)
 target_link_libraries(strait_cpu PUBLIC strait_plan PRIVATE hwy::hwy Threads::Threads)
 
 # Every instruction set compiles all the kernels again, so only those that differ for them stay:
@@ -12,5 +12,5 @@ set(kernel_options -ffp-contract=off)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernel_options -march=haswell -maes -mtune=generic)
 endif()
-set_source_files_properties(coded_strip.cc integer_kernels.cc kernels.cc
+set_source_files_properties(coded_strip.cc flash_next_kernels.cc integer_kernels.cc kernels.cc
   PROPERTIES COMPILE_OPTIONS "${kernel_options}")

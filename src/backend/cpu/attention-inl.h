@@ -1,87 +1,14 @@
-// Flash attention over pages. The cache holds keys and values as panels, so both products are the
-// tiles that projections use.
+// Attention over pages, with a running softmax.
 
 namespace strait::cpu::HWY_NAMESPACE {
-
-// One key head's share of a page. Values come first, as panels of kPanelWidth elements whose terms
-// are tokens; the last may be narrower, and a tile that reads past it lands in the keys. Keys are
-// panels of kPanelWidth tokens whose terms are elements. A last element that has no partner to form
-// a pair with follows them, token by token.
-template <class T>
-class HeadPage {
- public:
-  static constexpr int kTogether = terms_together(kDType<T>);
-
-  HeadPage(const Table<T>& cache, int page, int head, int size)
-      : values_(cache[page] + int64_t{2} * kPageTokens * size * head), size_(size) {}
-
-  int key_depth() const { return size_ - size_ % kTogether; }
-  T* key_panel(int token) const { return values_ + kPageTokens * size_ + token * key_depth(); }
-  T* unpaired_keys() const { return key_panel(kPageTokens); }
-  T* value_panel(int element) const { return values_ + kPageTokens * element; }
-  int value_width(int element) const { return std::min(kPanelWidth, size_ - element); }
-
-  template <class From>
-  void write(int token, const From* key, const From* value, op::KvScales scales) const {
-    T* keys = key_panel(token - token % kPanelWidth) + token % kPanelWidth * kTogether;
-    for (int i = 0; i < key_depth(); i += kTogether) {
-      T together[kTogether];
-      for (int j = 0; j < kTogether; ++j) together[j] = stored(key[i + j], scales.key);
-      std::memcpy(keys + i * kPanelWidth, together, sizeof(together));
-    }
-    if (key_depth() < size_) unpaired_keys()[token] = stored(key[size_ - 1], scales.key);
-    // Tiles take tokens in pairs, and zero times a stale partner might be NaN.
-    const bool opens_pair = kTogether == 2 && token % 2 == 0;
-    for (int first = 0; first < size_; first += kPanelWidth) {
-      const int width = value_width(first);
-      T* values = value_panel(first) + interleaved_index(kDType<T>, 0, token, width);
-      if (opens_pair) std::memset(static_cast<void*>(values), 0, 2 * width * sizeof(T));
-      for (int i = 0; i < width; ++i)
-        values[i * kTogether] = stored(value[first + i], scales.value);
-    }
-  }
-
- private:
-  template <class From>
-  static T stored(From element, float scale) {
-    if constexpr (std::is_same_v<T, Fp8>) {
-      return Fp8{float_to_fp8(to_float(element) / scale)};
-    } else {
-      return element;
-    }
-  }
-
-  T* values_;
-  int size_;
-};
-
-// The launch after it attends, and knows the heads.
-template <class T, class Cached>
-void store_kv(const Context& context, const Launch& launch) {
-  const auto& op = *launch.find<op::StoreKv>();
-  const int size = std::next(&launch)->find<op::Attend>()->head_size;
-  const Table<T> k = context.table<T>(op.k);
-  const Table<T> v = context.table<T>(op.v);
-  const Table<Cached> cache = context.table<Cached>(op.cache);
-  context.for_rows(op.k, [&](int first_row) {
-    // The two tokens of a pair go together, and in order.
-    const Sequence& sequence = context.sequence_of_row(first_row);
-    const int start = position_of_row(sequence, first_row);
-    if (start % 2 != 0 && first_row != sequence.first_row) return;
-    const int end = std::min((start | 1) + 1, sequence.position + sequence.rows);
-    for (int position = start, row = first_row; position < end; ++position, ++row) {
-      for (int head = 0; head * size < k.width; ++head) {
-        HeadPage<Cached>(cache, context.page(sequence, position), head, size)
-            .write(position % kPageTokens, k[row] + head * size, v[row] + head * size, op.scales);
-      }
-    }
-  });
-}
 
 // A sequence's queries for one key head are numbered token by token, and within a token by head. A
 // task takes a block of them through the pages. When decoding would leave threads idle, the pages
 // are cut into parts, which are merged afterwards. f32 never does that, as the sums' order would
 // then depend on the batch.
+//
+// A sparse layer gathers the tokens that a row attends to, a page of them at a time, and goes
+// through those pages instead. Rows that drop no block share them.
 template <class T, class Cached>
 class Attention {
  public:
@@ -92,13 +19,15 @@ class Attention {
         group_(op_.heads / op_.kv_heads),
         stride_(attention_sum_stride(size_)),
         q_(context.table<T>(op_.q)),
-        cache_(context.table<Cached>(op_.cache)),
+        cache_(context, op_),
+        chosen_(context.table<int32_t>(op_.blocks)),
         out_(context.table<T>(op_.out)),
         operands_(context.per_thread<float>(launch.scratch[0])),
         sums_(context.per_thread<float>(launch.scratch[1])),
         parts_(context.table<float>(launch.scratch[2]).data),
         first_tasks_(context.table<int32_t>(launch.scratch[3]).data),
-        first_parts_(context.table<int32_t>(launch.scratch[4]).data) {}
+        first_parts_(context.table<int32_t>(launch.scratch[4]).data),
+        gathered_(chosen_ ? context.per_thread<Cached>(launch.scratch[5]) : Table<Cached>()) {}
 
   void run() {
     const auto sequences = static_cast<int>(context_.sequences.size());
@@ -125,8 +54,15 @@ class Attention {
     int count;
   };
 
-  static int pages_of(const Sequence& sequence) {
-    return ceil_div(sequence.position + sequence.rows, kPageTokens);
+  // How many tokens the row at this position attends to.
+  int attended(int position) const {
+    const int length = position + 1;
+    if (!chosen_) return length;
+    return static_cast<int>(
+        std::min<int64_t>(length, chosen_.width * op_.block + length % op_.block));
+  }
+  int pages_of(const Sequence& sequence) const {
+    return ceil_div(attended(sequence.position + sequence.rows - 1), kPageTokens);
   }
   int blocks_of(const Sequence& sequence) const {
     return ceil_div(sequence.rows * group_, kBlockRows);
@@ -217,16 +153,45 @@ class Attention {
     const int first = (blocks - 1 - task / parts % blocks) * kBlockRows;
     const Queries queries{sequence, task / parts / blocks, first,
                           std::min(kBlockRows, sequence.rows * group_ - first)};
-    const int pages = position_of(queries, queries.count - 1) / kPageTokens + 1;
     float* sums = parts > 1 ? part_sums(first_parts_[index] + part, queries)
                             : sums_[thread] + queries.count * kPageTokens;
-    accumulate(queries, pages * part / parts, pages * (part + 1) / parts, thread, sums);
+    const int last = position_of(queries, queries.count - 1);
+    const bool row_by_row = attended(last) <= last;
+    for (int done = 0, count = 0; done < queries.count; done += count) {
+      count = queries.count - done;
+      if (row_by_row) count = std::min(count, group_ - (first + done) % group_);
+      accumulate({sequence, queries.head, first + done, count}, part, parts, thread,
+                 sums + done * stride_);
+    }
     if (parts > 1) return;
     for (int i = 0; i < queries.count; ++i) finish(sums + i * stride_, head_of(out_, queries, i));
   }
 
-  void accumulate(const Queries& queries, int first_page, int end_page, int thread,
-                  float* sums) const {
+  // A page's worth of the tokens that the last of the queries attends to.
+  TokenRun<Cached> page_of(const Queries& queries, int index, int thread) const {
+    const Sequence& sequence = queries.sequence;
+    const int first = index * kPageTokens;
+    if (!chosen_) return cache_.run_with(sequence, first, queries.head);
+
+    const int position = position_of(queries, queries.count - 1);
+    const int32_t* blocks = chosen_[sequence.first_row + position - sequence.position];
+    const int length = attended(position);
+    const int whole = length / op_.block;
+    const auto run_at = [&](int token) {
+      const int place = token / op_.block;
+      const int block = place < whole ? blocks[place] : position / op_.block;
+      return cache_.run_with(sequence, block * op_.block + token % op_.block, queries.head);
+    };
+    const TokenRun<Cached> page(gathered_[thread], size_, kPageTokens);
+    const int step = cache_.run_tokens();
+    for (int token = first; token < std::min(length, first + kPageTokens); token += step) {
+      if (token + step < length) run_at(token + step).prefetch_all();
+      page.insert(token - first, run_at(token));
+    }
+    return page;
+  }
+
+  void accumulate(const Queries& queries, int part, int parts, int thread, float* sums) const {
     auto* weights = reinterpret_cast<Operand*>(operands_[thread]);
     Operand* staged = weights + queries.count * kOperandStride;
     float* scores = sums_[thread];
@@ -235,20 +200,20 @@ class Attention {
       std::fill_n(sums + i * stride_, stride_, 0.0F);
       top_of(sums + i * stride_) = std::numeric_limits<float>::lowest();
     }
-    const auto page_at = [&](int index) {
-      return HeadPage<Cached>(cache_, context_.page(queries.sequence, index * kPageTokens),
-                              queries.head, size_);
-    };
-    const int length = position_of(queries, queries.count - 1) + 1;
-    for (int index = first_page; index < end_page; ++index) {
-      const HeadPage<Cached> page = page_at(index);
+    const int length = attended(position_of(queries, queries.count - 1));
+    const int pages = ceil_div(length, kPageTokens);
+    const int end_page = pages * (part + 1) / parts;
+    for (int index = pages * part / parts; index < end_page; ++index) {
+      const TokenRun<Cached> page = page_of(queries, index, thread);
       const int tokens = std::min(kPageTokens, length - index * kPageTokens);
       score(queries, page, tokens, staged, scores);
       for (int i = 0; i < queries.count; ++i) {
-        const int visible = position_of(queries, i) + 1 - index * kPageTokens;
+        const int visible = attended(position_of(queries, i)) - index * kPageTokens;
         weigh(scores + i * kPageTokens, visible, sums + i * stride_, weights + i * kOperandStride);
       }
-      const Cached* next_keys = page_at(std::min(index + 1, end_page - 1)).key_panel(0);
+      const bool next_exists = !chosen_ && index + 1 < end_page;
+      const Cached* next_keys =
+          (next_exists ? page_of(queries, index + 1, thread) : page).key_panel(0).data;
       for (int element = 0; element < size_; element += kPanelWidth) {
         Tile tile = tile_of(page.value_panel(element), page.value_width(element),
                             next_keys + element * kPageTokens);
@@ -262,12 +227,13 @@ class Attention {
     }
   }
 
-  void score(const Queries& queries, const HeadPage<Cached>& page, int tokens,
+  void score(const Queries& queries, const TokenRun<Cached>& page, int tokens,
              const Operand* staged, float* scores) const {
-    const int depth = page.key_depth();
     for (int token = 0; token < tokens; token += kPanelWidth) {
+      const KeyPanel<Cached> keys = page.key_panel(token);
+      const int depth = keys.depth();
       for (int term = 0; term == 0 || term < depth; term += kBlockDepth) {
-        Tile tile = tile_of(page.key_panel(token) + term * kPanelWidth, kPanelWidth,
+        Tile tile = tile_of(keys.terms(term), kPanelWidth,
                             page.value_panel(0) + token * depth + term * kPanelWidth);
         tile.depth = std::min(kBlockDepth, depth - term);
         tile.operands = staged + term / kBlockDepth * queries.count * kOperandStride;
@@ -276,13 +242,8 @@ class Attention {
         tile.resume = term > 0;
         multiply(tile, queries.count);
       }
-    }
-    if constexpr (HeadPage<Cached>::kTogether == 2) {
       for (int i = 0; depth < size_ && i < queries.count; ++i) {
-        const float last = to_float(head_of(q_, queries, i)[depth]);
-        for (int token = 0; token < tokens; ++token) {
-          scores[i * kPageTokens + token] += last * to_float(page.unpaired_keys()[token]);
-        }
+        keys.add_unpaired(head_of(q_, queries, i), scores + i * kPageTokens + token);
       }
     }
   }
@@ -341,13 +302,15 @@ class Attention {
   int group_;
   int stride_;
   Table<T> q_;
-  Table<Cached> cache_;
+  KvPages<Cached> cache_;
+  Table<int32_t> chosen_;  // false if attention is dense
   Table<T> out_;
   Table<float> operands_;
   Table<float> sums_;
   float* parts_;
   int32_t* first_tasks_;
   int32_t* first_parts_;
+  Table<Cached> gathered_;
 };
 
 template <class T, class Cached>

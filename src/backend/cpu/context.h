@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "backend/cpu/panels.h"
 #include "backend/cpu/pool.h"
+#include "plan/host_table.h"
 #include "plan/schedule.h"
 
 namespace strait::cpu {
@@ -34,6 +36,7 @@ struct Context {
   const Program& program;
   Pool& pool;
   std::byte* weights;
+  std::span<const std::optional<HostTable>> host_tables;  // by weight
   std::byte* cache;
   std::byte* arena;
   const Step& step;

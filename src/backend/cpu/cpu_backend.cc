@@ -33,6 +33,10 @@ class CpuBackend final : public Backend {
     for (StepResult& result : results_) result.resize(limits.outputs, limits.sequences);
     const ValueId progress = std::get<op::Embed>(schedule.plan.ops.front()).progress;
     progress_ = {reinterpret_cast<SlotProgress*>(cache_.data() + program_.offsets[progress]), 1, 1};
+    for (const Weight& weight : schedule.plan.weights) {
+      host_tables_.emplace_back();
+      if (weight.on_host) host_tables_.back().emplace(weight, source);
+    }
     load_weights(schedule, source, pool_, weights_.data());
   }
 
@@ -95,8 +99,8 @@ class CpuBackend final : public Backend {
     const StepShape shape = shape_of(step);
     StepResult& result = results_[submitted_ % results_.size()];
     result.resize(shape.outputs, shape.sequences());
-    return {schedule_, program_,   pool_,     weights_.data(), cache_.data(), arena_.data(),
-            step,      sequences_, progress_, shape,           result};
+    return {schedule_,     program_, pool_,      weights_.data(), host_tables_, cache_.data(),
+            arena_.data(), step,     sequences_, progress_,       shape,        result};
   }
 
   // A launch whose results nobody reads has nowhere to put them.
@@ -110,6 +114,7 @@ class CpuBackend final : public Backend {
   std::vector<CacheRegion> page_regions_ = cache_regions(schedule_, Extent::kPages);
   std::vector<CacheRegion> slot_regions_ = cache_regions(schedule_, Extent::kSlots);
   Mapping weights_;
+  std::vector<std::optional<HostTable>> host_tables_;
   Mapping cache_;
   Mapping arena_;
   Pool pool_;

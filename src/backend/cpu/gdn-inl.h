@@ -105,8 +105,7 @@ class GdnTask {
         sequence_(sequence),
         key_head_(key_head),
         first_draft_(sequence.position + sequence.rows - sequence.drafts),
-        x_(context.table<T>(conv_.x)),
-        history_(context.table<T>(conv_.history)),
+        x_(context, conv_, sequence, conv_.taps - 1),
         operands_(context.per_thread<float>(launch.scratch[0])[thread]),
         draft_state_(context.per_thread<float>(launch.scratch[1])[thread]) {}
 
@@ -122,11 +121,11 @@ class GdnTask {
     for (int first = start; first < end; first += kDeltaRows) {
       advance(first, std::min(kDeltaRows, end - first));
     }
-    for (const Save& save : context_.step.saves_of(sequence_)) {
-      const int saved_end = sequence_.position + save.after;
-      remember(save.slot, saved_end - (conv_.taps - 1), saved_end);
+    x_.remember(q_channel(), shape_.key_size);
+    x_.remember(k_channel(), shape_.key_size);
+    for (int member = 0; member < group(); ++member) {
+      x_.remember(v_channel(value_head(member)), shape_.value_size);
     }
-    remember(sequence_.slot, std::max(sequence_.position, end - conv_.ring), end);
   }
 
  private:
@@ -139,14 +138,6 @@ class GdnTask {
   int k_channel() const { return shape_.keys() + q_channel(); }
   int v_channel(int head) const { return 2 * shape_.keys() + head * shape_.value_size; }
   int row_at(int position) const { return sequence_.first_row + position - sequence_.position; }
-
-  T* history_at(int slot, int position) const {
-    return history_[slot] + position % conv_.ring * shape_.channels();
-  }
-  const T* input_at(int position) const {
-    return position >= sequence_.position ? x_[row_at(position)]
-                                          : history_at(sequence_.slot, position);
-  }
 
   void advance(int first, int count) const {
     const int key_size = shape_.key_size;
@@ -228,7 +219,7 @@ class GdnTask {
     }
     for (int row = 0; row < count + tap_count - 1; ++row) {
       const int position = first - (tap_count - 1) + row;
-      const T* x = position < 0 ? nullptr : input_at(position) + channel;
+      const T* x = position < 0 ? nullptr : x_[position] + channel;
       for (int i = 0; i < out.width; i += kLanes) {
         store(x == nullptr ? zeros() : load(x + i, out.width - i), out[row] + i);
       }
@@ -282,20 +273,6 @@ class GdnTask {
     }
   }
 
-  // Copies the convolution's inputs at these positions to a slot's ring.
-  void remember(int slot, int first, int end) const {
-    for (int position = std::max(first, 0); position < end; ++position) {
-      const auto copy = [&](int channel, int count) {
-        convert(input_at(position) + channel, count, history_at(slot, position) + channel);
-      };
-      copy(q_channel(), shape_.key_size);
-      copy(k_channel(), shape_.key_size);
-      for (int member = 0; member < group(); ++member) {
-        copy(v_channel(value_head(member)), shape_.value_size);
-      }
-    }
-  }
-
   const Context& context_;
   const op::Convolve& conv_;
   const op::DecayGates& gates_;
@@ -304,8 +281,7 @@ class GdnTask {
   const Sequence& sequence_;
   int key_head_;
   int first_draft_;  // a position
-  Table<T> x_;
-  Table<T> history_;
+  Ring<T> x_;
   float* operands_;
   float* draft_state_;
 };

@@ -1,9 +1,10 @@
 // Highway compiles this file once for each instruction set. The kernels are in the -inl.h files,
-// which only this one includes, in this order; one translation unit parses Highway only once a set.
+// which are included in this order; one translation unit parses Highway only once a set.
 
 #include "backend/cpu/kernels.h"
 
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cmath>
 #include <cstring>
@@ -11,6 +12,7 @@
 #include <numeric>
 
 #include "backend/cpu/integer_kernels.h"
+#include "backend/cpu/ring.h"
 #include "base/error.h"
 
 // clang-format off
@@ -29,6 +31,8 @@ HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/quantised-inl.h"
 #include "backend/cpu/matmul-inl.h"
 #include "backend/cpu/rowwise-inl.h"
+#include "backend/cpu/key_panel-inl.h"
+#include "backend/cpu/kv_pages-inl.h"
 #include "backend/cpu/attention-inl.h"
 #include "backend/cpu/gdn-inl.h"
 #include "backend/cpu/sampling-inl.h"
@@ -37,40 +41,37 @@ HWY_BEFORE_NAMESPACE();
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-template <class T>
-Kernel kernel_named(std::string_view name) {
-  static constexpr std::pair<std::string_view, Kernel> kKernels[] = {
-      {"add", add<T>},
-      {"add_norm", add_norm<T>},
-      {"attend", attend<T, T>},
-      {"attend_fp8", attend<T, Fp8>},
-      {"combine", combine<T>},
-      {"embed", embed<T>},
-      {"experts_down", multiply_experts<T, op::ExpertsDown>},
-      {"experts_up", multiply_experts<T, op::ExpertsUp>},
-      {"gated_norm", gated_norm<T>},
-      {"gdn_step", gdn_step<T>},
-      {"norm", norm<T>},
-      {"project", project<T>},
-      {"project_swiglu", project<T>},
-      {"rotate", rotate<T>},
-      {"route", route<T>},
-      {"sample", sample},
-      {"select_outputs", select_outputs<T>},
-      {"sigmoid_gate", sigmoid_gate<T>},
-      {"store_kv", store_kv<T, T>},
-      {"store_kv_fp8", store_kv<T, Fp8>},
-      {"swiglu", swiglu<T>},
-  };
-  for (const auto& [known, kernel] : kKernels) {
-    if (known == name) return kernel;
-  }
-  return nullptr;
-}
+template struct Multiplier<BF16>;
+template struct Multiplier<float>;
 
-Kernel kernel_for(std::string_view name, DType dtype) {
-  if (dtype == DType::kBF16) return kernel_named<BF16>(name);
-  return dtype == DType::kF32 ? kernel_named<float>(name) : nullptr;
+template <class T>
+constexpr NamedKernel kKernels[] = {
+    {"add", add<T>},
+    {"add_norm", add_norm<T>},
+    {"attend", attend<T, T>},
+    {"attend_fp8", attend<T, Fp8>},
+    {"combine", combine<T>},
+    {"embed", embed<T>},
+    {"experts_down", multiply_experts<T, op::ExpertsDown>},
+    {"experts_up", multiply_experts<T, op::ExpertsUp>},
+    {"gated_norm", gated_norm<T>},
+    {"gdn_step", gdn_step<T>},
+    {"norm", norm<T>},
+    {"project", project<T>},
+    {"project_swiglu", project<T>},
+    {"rotate", rotate<T>},
+    {"route", route<T>},
+    {"sample", sample},
+    {"select_outputs", select_outputs<T>},
+    {"sigmoid_gate", sigmoid_gate<T>},
+    {"store_kv", store_kv<T, T>},
+    {"store_kv_fp8", store_kv<T, Fp8>},
+    {"swiglu", swiglu<T>},
+};
+
+KernelTable common_table(DType dtype) {
+  if (dtype == DType::kBF16) return kKernels<BF16>;
+  return dtype == DType::kF32 ? kKernels<float> : KernelTable();
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE
@@ -81,13 +82,16 @@ namespace strait::cpu {
 
 const int64_t kCompiledTargets = HWY_TARGETS;
 
-HWY_EXPORT(kernel_for);
+HWY_EXPORT(common_table);
 HWY_EXPORT(ceilings);
 
 Kernel find_kernel(std::string_view name, DType dtype) {
-  const Kernel kernel = HWY_DYNAMIC_DISPATCH(kernel_for)(name, dtype);
-  if (kernel == nullptr) fail("the CPU has no {} kernel for {}", name, name_of(dtype));
-  return kernel;
+  for (const KernelTable table :
+       {HWY_DYNAMIC_DISPATCH(common_table)(dtype), flash_next_kernels(dtype)}) {
+    const auto found = std::ranges::find(table, name, &NamedKernel::name);
+    if (found != table.end()) return found->kernel;
+  }
+  fail("the CPU has no {} kernel for {}", name, name_of(dtype));
 }
 
 Ceilings measure_ceilings(Pool& pool, std::span<const std::byte> memory, const Plan& plan) {

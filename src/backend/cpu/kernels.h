@@ -13,6 +13,15 @@ extern const int64_t kCompiledTargets;
 
 using Kernel = void (*)(const Context&, const Launch&);
 
+struct NamedKernel {
+  std::string_view name;
+  Kernel kernel;
+};
+using KernelTable = std::span<const NamedKernel>;
+
+// Those that are compiled apart from the rest. find_kernel() looks here too.
+KernelTable flash_next_kernels(DType dtype);
+
 // The kernel of this name for a model dtype, in the instruction set that Highway has chosen.
 Kernel find_kernel(std::string_view name, DType dtype);
 

@@ -75,6 +75,7 @@ void load_weights(const Schedule& schedule, const TensorSource* source, Pool& po
   }
   for (size_t id = 0; id < weights.size(); ++id) {
     const Weight& weight = weights[id];
+    if (weight.on_host) continue;
     std::byte* target = block + schedule.weight_offsets[id];
     if (weight.is_matrix || weight.quantised()) {
       load_matrix(weight, source, pool, PackedMatrix(weight, target));

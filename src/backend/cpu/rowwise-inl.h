@@ -2,7 +2,7 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-// op::NormWeight, ready for the rows or heads of one size.
+// op::NormWeight, ready for the rows, streams or heads of one size.
 class RmsNorm {
  public:
   RmsNorm(const Context& context, const op::NormWeight& norm, int64_t size)
@@ -19,12 +19,14 @@ class RmsNorm {
     return hn::Mul(hn::Mul(load(x + i, left), splat(inverse_rms)), gain);
   }
 
-  // `out` may be `x`.
+  // To each stream of a row. `out` may be `x`.
   template <class T>
-  HWY_NOINLINE void apply(const T* x, T* out) const {
-    const float factor = inverse_rms(x);
-    for (int64_t i = 0; i < size_; i += kLanes)
-      store(at(x, factor, i, size_ - i), out + i, size_ - i);
+  HWY_NOINLINE void apply(const T* x, int streams, T* out) const {
+    for (int64_t end = size_; end <= streams * size_; end += size_) {
+      const float factor = inverse_rms(x + end - size_);
+      for (int64_t i = end - size_; i < end; i += kLanes)
+        store(at(x, factor, i, end - i), out + i, end - i);
+    }
   }
 
  private:
@@ -84,8 +86,8 @@ void norm(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::Norm>();
   const Table<T> x = context.table<T>(op.x);
   const Table<T> out = context.table<T>(op.out);
-  const RmsNorm norm(context, op.norm, x.width);
-  context.for_rows(op.out, [&](int row) { norm.apply(x[row], out[row]); });
+  const RmsNorm norm(context, op.norm, x.width / op.streams);
+  context.for_rows(op.out, [&](int row) { norm.apply(x[row], op.streams, out[row]); });
 }
 
 template <class T>
@@ -96,10 +98,10 @@ void add_norm(const Context& context, const Launch& launch) {
   const Table<T> update = context.table<T>(add.update);
   const Table<T> out = context.table<T>(op.out);
   const Table<T> sum = context.table<T>(add.out) ? context.table<T>(add.out) : out;
-  const RmsNorm norm(context, op.norm, sum.width);
+  const RmsNorm norm(context, op.norm, sum.width / op.streams);
   context.for_rows(op.out, [&](int row) HWY_ATTR {
     combine_rows(residual[row], update[row], sum.width, sum[row], Plus());
-    if (out) norm.apply(sum[row], out[row]);
+    if (out) norm.apply(sum[row], op.streams, out[row]);
   });
 }
 
@@ -115,7 +117,8 @@ void gated_norm(const Context& context, const Launch& launch) {
     for (int64_t head = 0; head < x.width; head += size) {
       const float factor = norm.inverse_rms(x[row] + head);
       for (int i = 0; i < size; i += kLanes) {
-        const Vector opening = silu(load(gate[row] + head + i, size - i));
+        const Vector z = load(gate[row] + head + i, size - i);
+        const Vector opening = hn::Mul(op.sigmoid ? splat(1) : z, sigmoid(z));
         store(hn::Mul(norm.at(x[row] + head, factor, i, size - i), opening), out[row] + head + i,
               size - i);
       }
@@ -161,7 +164,7 @@ void rotate(const Context& context, const Launch& launch) {
     return normed ? norm.at(head, factor, i, left) : load(head + i, left);
   };
   context.for_rows(op.out, [&](int row) HWY_ATTR {
-    const int position = position_of_row(context.sequence_of_row(row), row);
+    const int position = position_of_row(context.sequence_of_row(row), row) - op.lag;
     for (int first = 0; first == 0 || first < pairs; first += Turns::kMax) {
       const int count = std::min(Turns::kMax, pairs - first);
       const Turns turns(frequencies + first, count, position, op.magnitude);

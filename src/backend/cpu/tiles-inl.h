@@ -143,7 +143,7 @@ template <class Layout, int kRows, int kVectors = pass_vectors(kRows)>
 void multiply_tile(const Tile& tile, int prefetch_stride) {
   using Element = Layout::Element;
   constexpr int kStrips = kVectors * kLanes / kStripWidth;
-  const int64_t strip_stride = tile.strip_bytes / sizeof(Element);
+  const int64_t strip_stride = tile.strip_bytes / int64_t{sizeof(Element)};
   const int64_t pitch = tile.term_bytes * Layout::kTerms / sizeof(Element);
   const int64_t sum_stride = tile.sum_stride;
   for (int strip = 0; strip * kStripWidth < tile.columns; strip += kStrips) {
@@ -162,7 +162,7 @@ void multiply_tile(const Tile& tile, int prefetch_stride) {
     for (const auto* end = x + tile.depth; x < end; x += Layout::kTerms) {
       HWY_UNROLL(4)
       for (int i = 0; i < kStrips; ++i)
-        hwy::Prefetch(upcoming + i * strip_stride * sizeof(Element));
+        hwy::Prefetch(upcoming + i * strip_stride * int64_t{sizeof(Element)});
       Layout::accumulate({weights, strip_stride}, x, sums);
       weights += pitch;
       upcoming += prefetch_stride;
@@ -228,10 +228,17 @@ struct Multiplier {
     return {stage_row<Layout, T>, multiply_rows<Layout>, sizeof(typename Layout::Operand)};
   }
 
-  static Multiplier of(DType weights) {
-    if (weights == DType::kBF16) return of<LayoutFor<T, BF16>>();
-    return weights == DType::kF16 ? of<LayoutFor<T, F16>>() : of<LayoutFor<T, float>>();
-  }
+  static Multiplier of(DType weights);
 };
+
+template <class T>
+Multiplier<T> Multiplier<T>::of(DType weights) {
+  if (weights == DType::kBF16) return of<LayoutFor<T, BF16>>();
+  return weights == DType::kF16 ? of<LayoutFor<T, F16>>() : of<LayoutFor<T, float>>();
+}
+
+// Only kernels.cc compiles the tiles.
+extern template struct Multiplier<BF16>;
+extern template struct Multiplier<float>;
 
 }  // namespace strait::cpu::HWY_NAMESPACE
