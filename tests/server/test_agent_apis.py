@@ -135,6 +135,12 @@ def test_forced_tools(api, scripted):
     assert "absent" in api.refusal(scripted, tools=api.tools, **api.choice("absent"))
 
 
+def test_strict_tools_are_those_of_a_chat(api, scripted):
+    function = CHAT_TOOLS[0]["function"] | {"strict": True}
+    chat = {"messages": [say("user", "Hi")], "tools": [CHAT_TOOLS[0] | {"function": function}]}
+    assert_same_prompt(scripted, chat, api, tools=[api.tools[0] | {"strict": True}])
+
+
 def test_thinking_budget(api, scripted):
     with scripted.script("x" * 60):
         reply = api.ask(scripted, limit=200, **api.budget(32))

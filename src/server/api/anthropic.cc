@@ -124,7 +124,8 @@ void read_prefill(Body& body, Conversation& conversation) {
   if (messages.back().contains("tool_calls")) {
     body["messages"].refuse("ends with a tool_use block; add a user message with its tool_result");
   }
-  if (messages.back()["content"] == "") return messages.erase(messages.size() - 1);
+  const auto& text = messages.back()["content"].get_ref<const std::string&>();
+  if (text.empty()) return messages.erase(messages.size() - 1);
   conversation.continue_final_message = true;
   conversation.add_generation_prompt = false;
 }
@@ -213,10 +214,10 @@ Outcome create_message(ApiRequest request, const ApiContext& context) {
 
 Outcome count_tokens(ApiRequest request, const ApiContext& context) {
   Body body = open_body(std::move(request.body), context);
-  Query query = read_query(body);
+  const Query query = read_query(body);
   body.ignore({"max_tokens", "stream"});
   body.note_unknown_fields();
-  const size_t count = context.model.encode(std::move(query.prompts.front())).ids.size();
+  const size_t count = context.model.encode(query.prompts.front()).ids.size();
   return json_object([&](JsonWriter& json) { json.field("input_tokens", count); });
 }
 
