@@ -189,10 +189,10 @@ def test_reasoning_echo(templated):
     summary = [{"type": "summary_text", "text": "I should wait."}]
     content = [{"type": "reasoning_text", "text": "I should wait."}]
     gist = [{"type": "summary_text", "text": "Waiting"}]
-    for reasoning in [{"summary": summary, "content": None}, {"summary": gist, "content": content}]:
+    for shown, raw in [(summary, None), (gist, content)]:
         items = [
             say("user", QUESTION),
-            {"type": "reasoning", "encrypted_content": None} | reasoning,
+            {"type": "reasoning", "summary": shown, "content": raw, "encrypted_content": None},
             say("assistant", [{"type": "output_text", "text": "Wait."}]),
             {"type": "function_call", "call_id": "c", "name": "wait", "arguments": '{"seconds":1}'},
             {"type": "function_call_output", "call_id": "c", "output": "ok"},
@@ -226,7 +226,7 @@ def test_tool_loop_computes_only_new_tokens(api, templated):
         # What Claude Code and Codex add.
         if api is MESSAGES:
             header = {"type": "text", "text": f"x-anthropic-billing-header: cch={number};"}
-            fields = {"system": [header], "thinking": {"type": "adaptive"}}
+            fields: dict = {"system": [header], "thinking": {"type": "adaptive"}}
         else:
             fields = {"reasoning": {"summary": "auto"}, "store": False, "extra_body": THINKING}
         with templated.script(turn):
@@ -392,7 +392,7 @@ def test_wrong_types_are_refused(api, scripted):
 
 def test_mangled_requests_never_give_a_server_error(api, scripted):
     generator = random.Random(0)
-    oddities = [None, "", "a", "\0", -1, 2**70, 1e300, [], [None], [[]], {}, {"type": "text"}]
+    oddities: list = [None, "", "a", "\0", -1, 2**70, 1e300, [], [None], [[]], {}, {"type": "text"}]
     for _ in range(300):
         request = full_request(api)
         for _ in range(generator.randint(1, 3)):

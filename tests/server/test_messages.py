@@ -109,13 +109,13 @@ def test_a_full_context_is_a_stop_reason(start_server):
 def test_errors_have_the_official_shape(scripted):
     from anthropic.types import ErrorResponse
 
-    for fields, kind in [
-        ({"max_tokens": None}, "invalid_request_error"),
-        ({"messages": []}, "invalid_request_error"),
-        ({"mcp_servers": [{"type": "url"}]}, "invalid_request_error"),
-        ({"model": "another"}, "not_found_error"),
+    for name, value, kind in [
+        ("max_tokens", None, "invalid_request_error"),
+        ("messages", [], "invalid_request_error"),
+        ("mcp_servers", [{"type": "url"}], "invalid_request_error"),
+        ("model", "another", "not_found_error"),
     ]:
-        response = scripted.post(API.path, API.body(scripted) | fields)
+        response = scripted.post(API.path, API.body(scripted) | {name: value})
         error = ErrorResponse.model_validate_json(response.text, strict=True).error
         assert error.type == kind
-        assert next(iter(fields)) in error.message
+        assert name in error.message
