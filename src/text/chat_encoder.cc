@@ -18,8 +18,6 @@ namespace {
 using jinja::Value;
 
 constexpr size_t kNpos = std::string_view::npos;
-// Fewer tokens are quicker to compute again than a recurrent state is to save.
-constexpr size_t kMinForkPoint = 32;
 
 // Whether the last turn is the assistant's, and has a <think> that nothing closes.
 bool ends_in_reasoning(const MarkedText& prompt, const TemplateTraits& traits) {
@@ -101,8 +99,7 @@ ChatPrompt ChatEncoder::encode(const Conversation& conversation, bool with_text)
   if (with_text) prompt.text = text.str();
   for (const size_t place : places) {
     const auto point = static_cast<int>(place);
-    if (place >= kMinForkPoint &&
-        (prompt.fork_points.empty() || point > prompt.fork_points.back())) {
+    if (point > (prompt.fork_points.empty() ? 0 : prompt.fork_points.back())) {
       prompt.fork_points.push_back(point);
     }
   }

@@ -62,7 +62,7 @@ def test_editing_history_and_pastes(strait, thinker):
 def test_a_full_context_loses_nothing(strait, thinker):
     with Terminal(strait.command("chat", thinker, "--max-model-len", 128)) as terminal:
         terminal.until_prompt()
-        terminal.type("long enough to be saved\r")
+        terminal.type("first\r")
         [(first, _)] = prompt_counts(terminal.until_prompt())
         terminal.type("long " * 30 + "\r")
         assert re.search("too long.*holds 128.*/clear", terminal.until_prompt())

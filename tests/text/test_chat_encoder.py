@@ -244,7 +244,6 @@ def test_fork_points(chat, driver, qwen, thinking, preserve):
 @pytest.mark.parametrize("thinking", [True, False])
 def test_fork_points_that_save_nothing_are_left_out(chat, driver, qwen, thinking):
     settings = {"thinking": thinking, "effort": "medium"}
-    assert min(chat(user("Hi"), **settings)["fork_points"], default=32) >= 32
     prompt = chat(user(LONG), **settings)
     end = len(prompt["ids"])
     header = len(driver("encode", prompt["text"].split("<think>")[0]))
