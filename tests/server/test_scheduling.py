@@ -179,13 +179,14 @@ def test_a_random_schedule_gives_each_request_what_it_gets_alone(start_server, c
     server = start_server(*small, "--max-num-batched-tokens", 48)
     chance = random.Random(0)
     known = [random_ids(200, seed) for seed in range(3)]
+    extras: list[dict] = [{}, {"top_k": 5}, {"frequency_penalty": 0.5}, {"min_tokens": 1}]
 
     def next_body():
         start = chance.choice(known[-12:])
         start = start[: chance.choice([len(start), chance.randrange(len(start))])][:1000]
         seed = chance.randrange(1 << 30)
         prompt = start + random_ids(chance.randint(1, 150), seed)
-        fields = chance.choice([{}, {"top_k": 5}, {"frequency_penalty": 0.5}, {"min_tokens": 1}])
+        fields = chance.choice(extras)
         return seeded(seed, prompt, chance.randint(1, 300), priority=chance.randint(0, 3), **fields)
 
     # Timing decides which requests meet, so it goes on until some have been preempted.
