@@ -121,8 +121,10 @@ class KernelChooser {
     add_indices(attend.out, "first_tasks", options_.limits.sequences + 1);
     add_indices(attend.out, "first_parts", options_.limits.sequences + 1);
     if (attend.blocks == kNoValue) return;
+    // A panel of keys or of values, and what a tile may read past a narrow one.
+    const int panel = round_up(std::max(attend.head_size, kPageTokens) + 1, 2) * kPanelWidth;
     add(attend.out, "gathered", fuser_.plan().values[attend.cache].dtype, WideReason::kNone,
-        int64_t{options_.threads} * 2 * kPageTokens * attend.head_size);
+        int64_t{options_.threads} * panel);
   }
 
   void take_select(const op::SelectBlocks& select) {

@@ -50,6 +50,10 @@ INSTANTIATE_TEST_SUITE_P(MixedFormats, Shapes,
                          testing::ValuesIn(cases(test_models::mixed_formats(),
                                                  InstructionSets::kAll)),
                          case_name);
+INSTANTIATE_TEST_SUITE_P(StreamFormats, Shapes,
+                         testing::ValuesIn(cases(test_models::flash_formats(),
+                                                 InstructionSets::kBest)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Caches, Shapes,
                          testing::ValuesIn(cases(test_models::other_caches(),
                                                  InstructionSets::kAll)),

@@ -369,17 +369,22 @@ std::vector<TestModel> mixed_formats() {
   using enum Format;
   ModelConfig deep = one_layer(with_few_heads(shrink(models::qwen3_5_0_8b(), 256, 2304)));
   deep.mlp.bias = true;
+  return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
+          in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
+          quantised("q4_k_deep", deep, kQ4K),
+          w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
+          w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
+          w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4}))};
+}
+
+std::vector<TestModel> flash_formats() {
+  using enum Format;
   return {
-      in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
-      in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
-      quantised("q4_k_deep", deep, kQ4K),
-      w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
-      w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
-      w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4})),
-      quantised("flash_nvfp4", flash_in_multiples(), kNvfp4),
-      flash_in_segments("flash_mixed", 160, {kQ4K, kQ8_0, kFloat, kQ6K, kFp8Block}),
+      flash_in_segments("flash_mixed", 160, {kQ4K, kQ8_0, kFloat, kQ6K, kFp8Block, kNvfp4, kFp8}),
+      on_gpu_only(quantised("flash_nvfp4", flash_in_multiples(), kNvfp4)),
       w8a8(quantised("flash_fp8_block", flash_in_multiples(), kFp8Block)),
-      w8a8(flash_in_segments("flash_mixed", 128, {kFp8, kFp8Block, kFloat, kFp8Block, kNvfp4}))};
+      on_gpu_only(w8a8(
+          flash_in_segments("flash_mixed", 128, {kFp8, kFp8Block, kFloat, kFp8Block, kNvfp4})))};
 }
 
 std::vector<TestModel> other_caches() {

@@ -39,6 +39,9 @@ std::vector<TestModel> each_format();
 // Formats that differ within a projection, and between routed and shared experts.
 std::vector<TestModel> mixed_formats();
 
+// Quantised hyper-connections, some with two formats in one projection.
+std::vector<TestModel> flash_formats();
+
 // Interleaved value heads and an FP8 cache, as variants of tiny(), narrow() and odd().
 std::vector<TestModel> other_caches();
 

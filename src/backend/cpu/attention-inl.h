@@ -7,8 +7,8 @@ namespace strait::cpu::HWY_NAMESPACE {
 // are cut into parts, which are merged afterwards. f32 never does that, as the sums' order would
 // then depend on the batch.
 //
-// A sparse layer gathers the tokens that a row attends to, a page of them at a time, and goes
-// through those pages instead. Rows that drop no block share them.
+// In a sparse layer a row's pages are made of the tokens that it attends to. Rows that drop no
+// block share theirs.
 template <class T, class Cached>
 class Attention {
  public:
@@ -168,27 +168,22 @@ class Attention {
   }
 
   // A page's worth of the tokens that the last of the queries attends to.
-  TokenRun<Cached> page_of(const Queries& queries, int index, int thread) const {
+  AttendedPage<Cached> page_of(const Queries& queries, int index, int thread) const {
     const Sequence& sequence = queries.sequence;
-    const int first = index * kPageTokens;
-    if (!chosen_) return cache_.run_with(sequence, first, queries.head);
-
     const int position = position_of(queries, queries.count - 1);
-    const int32_t* blocks = chosen_[sequence.first_row + position - sequence.position];
     const int length = attended(position);
-    const int whole = length / op_.block;
-    const auto run_at = [&](int token) {
-      const int place = token / op_.block;
-      const int block = place < whole ? blocks[place] : position / op_.block;
-      return cache_.run_with(sequence, block * op_.block + token % op_.block, queries.head);
+    const int first = index * kPageTokens;
+    const int32_t* blocks = chosen_[sequence.first_row + position - sequence.position];
+    const auto run_at = [&](int offset) {
+      int token = first + offset;
+      if (chosen_) {
+        const int place = token / op_.block;
+        const bool open = (place + 1) * op_.block > length;
+        token += ((open ? position / op_.block : blocks[place]) - place) * op_.block;
+      }
+      return cache_.run_with(sequence, token, queries.head);
     };
-    const TokenRun<Cached> page(gathered_[thread], size_, kPageTokens);
-    const int step = cache_.run_tokens();
-    for (int token = first; token < std::min(length, first + kPageTokens); token += step) {
-      if (token + step < length) run_at(token + step).prefetch_all();
-      page.insert(token - first, run_at(token));
-    }
-    return page;
+    return {size_, cache_.run_tokens(), length - first, gathered_[thread], run_at};
   }
 
   void accumulate(const Queries& queries, int part, int parts, int thread, float* sums) const {
@@ -202,21 +197,21 @@ class Attention {
     }
     const int length = attended(position_of(queries, queries.count - 1));
     const int pages = ceil_div(length, kPageTokens);
+    const int first_page = pages * part / parts;
     const int end_page = pages * (part + 1) / parts;
-    for (int index = pages * part / parts; index < end_page; ++index) {
-      const TokenRun<Cached> page = page_of(queries, index, thread);
+    AttendedPage<Cached> next = page_of(queries, first_page, thread);
+    for (int index = first_page; index < end_page; ++index) {
+      const AttendedPage<Cached> page = next;
+      if (index + 1 < end_page) next = page_of(queries, index + 1, thread);
       const int tokens = std::min(kPageTokens, length - index * kPageTokens);
-      score(queries, page, tokens, staged, scores);
+      score(queries, page, next, tokens, staged, scores);
       for (int i = 0; i < queries.count; ++i) {
         const int visible = attended(position_of(queries, i)) - index * kPageTokens;
         weigh(scores + i * kPageTokens, visible, sums + i * stride_, weights + i * kOperandStride);
       }
-      const bool next_exists = !chosen_ && index + 1 < end_page;
-      const Cached* next_keys =
-          (next_exists ? page_of(queries, index + 1, thread) : page).key_panel(0).data;
       for (int element = 0; element < size_; element += kPanelWidth) {
-        Tile tile = tile_of(page.value_panel(element), page.value_width(element),
-                            next_keys + element * kPageTokens);
+        Tile tile = tile_of(page.values(element), page.value_width(element),
+                            page.upcoming((size_ + element) * kPageTokens, next));
         tile.depth = round_up(tokens, Layout::kTerms);
         tile.operands = weights;
         tile.sums = sums + element;
@@ -227,16 +222,18 @@ class Attention {
     }
   }
 
-  void score(const Queries& queries, const TokenRun<Cached>& page, int tokens,
-             const Operand* staged, float* scores) const {
+  void score(const Queries& queries, const AttendedPage<Cached>& page,
+             const AttendedPage<Cached>& next, int tokens, const Operand* staged,
+             float* scores) const {
     for (int token = 0; token < tokens; token += kPanelWidth) {
-      const KeyPanel<Cached> keys = page.key_panel(token);
+      const KeyPanel<Cached> keys = page.keys(token);
       const int depth = keys.depth();
-      for (int term = 0; term == 0 || term < depth; term += kBlockDepth) {
+      for (int term = 0; term == 0 || term < depth; term += page.key_terms()) {
         Tile tile = tile_of(keys.terms(term), kPanelWidth,
-                            page.value_panel(0) + token * depth + term * kPanelWidth);
-        tile.depth = std::min(kBlockDepth, depth - term);
-        tile.operands = staged + term / kBlockDepth * queries.count * kOperandStride;
+                            page.upcoming(token * size_ + term * kPanelWidth, next));
+        tile.depth = std::min(page.key_terms(), depth - term);
+        tile.operands =
+            staged + term / kBlockDepth * queries.count * kOperandStride + term % kBlockDepth;
         tile.sums = scores + token;
         tile.sum_stride = kPageTokens;
         tile.resume = term > 0;

@@ -33,6 +33,7 @@ HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/rowwise-inl.h"
 #include "backend/cpu/key_panel-inl.h"
 #include "backend/cpu/kv_pages-inl.h"
+#include "backend/cpu/attended_page-inl.h"
 #include "backend/cpu/attention-inl.h"
 #include "backend/cpu/gdn-inl.h"
 #include "backend/cpu/sampling-inl.h"

@@ -3,16 +3,6 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-// Copies consecutive units to places that lie `stride` bytes apart.
-template <size_t kBytes>
-void spread_units(const void* source, int units, void* target, int stride) {
-  HWY_UNROLL(4)
-  for (int64_t i = 0; i < units; ++i) {
-    std::memcpy(static_cast<std::byte*>(target) + i * stride,
-                static_cast<const std::byte*>(source) + i * kBytes, kBytes);
-  }
-}
-
 // The keys and values of some consecutive tokens, for one key head. Values come first, as panels of
 // kPanelWidth elements whose terms are tokens; the last may be narrower, and a tile that reads past
 // it lands in the keys. A run of one token is just its value and then its key.
@@ -22,6 +12,8 @@ class TokenRun {
   static constexpr int kTogether = KeyPanel<T>::kTogether;
 
   TokenRun(T* data, int size, int tokens) : data_(data), size_(size), tokens_(tokens) {}
+
+  T* data() const { return data_; }
 
   // The one that starts with this token.
   KeyPanel<T> key_panel(int token) const {
@@ -45,27 +37,6 @@ class TokenRun {
         values[i * together] = as_cached<T>(value[first + i], scales.value);
     }
   }
-
-  // Copies a run of at most kPanelWidth tokens to its place in this one, which is a page long.
-  void insert(int token, const TokenRun& run) const {
-    const KeyPanel<T> from = run.key_panel(0);
-    if (run.tokens_ == 1) return write(token, from.data, run.data_, {});
-    for (int first = 0; first < size_; first += kPanelWidth) {
-      const int width = value_width(first);
-      std::copy_n(run.value_panel(first), run.tokens_ * width, value_panel(first) + token * width);
-    }
-    static constexpr std::array kSpreadByPower = {
-        spread_units<2>,  spread_units<4>,  spread_units<8>,  spread_units<16>,
-        spread_units<32>, spread_units<64>, spread_units<128>};
-    constexpr size_t kColumnBytes = kTogether * sizeof(T);
-    const int column = token % kPanelWidth;
-    const KeyPanel<T> to = key_panel(token - column);
-    kSpreadByPower[std::countr_zero(run.tokens_ * kColumnBytes) - 1](
-        from.data, size_ / kTogether, to.data + column * kTogether, kPanelWidth * kColumnBytes);
-    if (from.depth() < size_) std::copy_n(from.unpaired(), run.tokens_, to.unpaired() + column);
-  }
-
-  void prefetch_all() const { prefetch(data_, 2 * tokens_ * size_); }
 
  private:
   T* data_;
