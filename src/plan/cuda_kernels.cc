@@ -38,7 +38,16 @@ void check_support(const Plan& plan) {
   }
   for (const Op& op : plan.ops) {
     if (const auto* norm = std::get_if<Norm>(&op)) {
-      require_at_most(plan.values[norm->x].width, kCudaMaxHidden, "a hidden size");
+      require_at_most(plan.values[norm->x].width / norm->streams, kCudaMaxHidden, "a hidden size");
+      require_at_most(norm->streams, kCudaMaxStreams, "a count of streams");
+    } else if (const auto* select = std::get_if<SelectBlocks>(&op)) {
+      const int64_t size = plan.values[select->q].width / select->heads;
+      require_vectors(size, "an indexer head size");
+      require_at_most(size, kCudaMaxIndexerSize, "an indexer head size");
+      require_at_most(select->heads * round_up<int64_t>(size, 32), kCudaMaxIndexerWidth,
+                      "an indexer width");
+      require_at_most(plan.values[select->out].width, kCudaMaxChosenBlocks,
+                      "a count of chosen blocks");
     } else if (const auto* attend = std::get_if<Attend>(&op)) {
       require_vectors(attend->head_size, "a head size");
       require(plan.values[attend->cache].dtype != DType::kFP8 || attend->head_size % 16 == 0,
@@ -74,6 +83,12 @@ class Chooser {
         gdn();
       } else if (fuser_.sees<Rotate, Rotate, StoreKv, Attend>()) {
         attention();
+      } else if (fuser_.sees<Rotate, PoolKeys, Rotate, StoreBlockKeys, SelectBlocks>()) {
+        indexer();
+      } else if (fuser_.sees<Convolve, Add, Add>()) {
+        fuser_.take("convolve_add", 3);
+      } else if (fuser_.sees<GateStreams>()) {
+        fuser_.take("gate_streams", 1);
       } else if (fuser_.sees<Sample>()) {
         sample();
       } else if (!(few_rows_ ? few_row_kernel() : many_row_kernel())) {
@@ -85,7 +100,9 @@ class Chooser {
 
  private:
   void embed() {
-    fuser_.take("embed", 1);
+    size_t ops = 1;
+    while (fuser_.sees<EmbedNgrams>(ops)) ++ops;
+    fuser_.take("embed", ops);
     // Every kernel reads it. Naming it in the first and the last keeps it alive between them.
     step_ = fuser_.add_scratch({.name = "step",
                                 .dtype = DType::kI32,
@@ -110,6 +127,17 @@ class Chooser {
                         .width = heads * 4,
                         .reason = WideReason::kDecayGates});
     fuser_.take("gated_norm", 1 + copy, RowSet::kLong);
+  }
+
+  void indexer() {
+    require_at_most(limits_.rows, UINT16_MAX, "sparse attention on a count of rows");
+    fuser_.take("index_store", 4);
+    const SelectBlocks select = *fuser_.peek<SelectBlocks>();
+    fuser_.take("select_blocks", 1);
+    fuser_.add_scratch({.name = name(select.out, "_scores"),
+                        .dtype = DType::kF32,
+                        .width = round_up(limits_.context / select.block + 1, 4),
+                        .reason = WideReason::kIndexerScores});
   }
 
   void attention() {
@@ -139,12 +167,16 @@ class Chooser {
   }
 
   bool few_row_kernel() {
-    if (fuser_.sees<Route, ExpertsUp>()) {
+    const size_t lead = fuser_.sees<Inject>() || fuser_.sees<SelectOutputs>() ? 1 : 0;
+    if (fuser_.sees<Norm, Project, Silu, Project, MixStreams>(lead)) {
+      read_streams(lead);
+    } else if (fuser_.sees<Inject>() || (fuser_.sees<Norm>() && fuser_.peek<Norm>()->streams > 1)) {
+      fuser_.take("residual_norm", 1);
+    } else if (fuser_.sees<Route, ExpertsUp>()) {
       fuser_.take("experts_up_matvec", 2);
-    } else if (fuser_.sees<ExpertsDown, Combine, Add>()) {
-      fuser_.take("experts_down_matvec", 3);
-    } else if (fuser_.sees<ExpertsDown, Project, Combine, Add>()) {
-      fuser_.take("experts_down_matvec", 4);
+    } else if (fuser_.sees<ExpertsDown>()) {
+      const size_t ops = fuser_.sees<Project>(1) ? 3 : 2;  // up to the Combine
+      fuser_.take("experts_down_matvec", ops + (fuser_.sees<Add>(ops) ? 1 : 0));
     } else if (fuser_.sees<SwiGlu>()) {
       fuser_.take("swiglu", 1);
     } else {
@@ -158,11 +190,36 @@ class Chooser {
     return true;
   }
 
+  // The first product is cut by streams, and the second adds up the parts.
+  void read_streams(size_t lead) {
+    const Norm norm = *fuser_.peek<Norm>(lead);
+    const Project down = *fuser_.peek<Project>(lead + 1);
+    Value normed = plan_.values[norm.out];
+    for (const Segment& segment : down.segments) {
+      const Weight& matrix = plan_.weights[segment.matrix];
+      const int multiple = matrix.quantised() ? Bricks::kColumns : kCudaFloatColumns;
+      require(normed.width / norm.streams % multiple == 0,
+              fmt::format("residual streams whose width is no multiple of {}", multiple));
+    }
+    fuser_.take("read_streams", lead + 5);
+    fuser_.add_scratch({.name = name(down.outs.front(), "_partials"),
+                        .dtype = DType::kF32,
+                        .extent = normed.extent,
+                        .width = norm.streams * plan_.values[down.outs.front()].stride,
+                        .reason = WideReason::kSplitSums});
+    normed.name += "_passed";
+    fuser_.add_scratch(normed);
+  }
+
   bool many_row_kernel() {
     if (const auto* project = fuser_.peek<Project>()) {
       matmul(*project);
     } else if (fuser_.sees<SwiGlu>()) {
       fuser_.take("swiglu", 1 + quantises(1));
+    } else if (fuser_.sees<Silu>()) {
+      fuser_.take("silu", 1 + quantises(1));
+    } else if (fuser_.sees<MixStreams>()) {
+      fuser_.take("mix_streams", 1 + quantises(1));
     } else if (fuser_.sees<Quantise>()) {
       fuser_.take("quantise", 1);
     } else if (fuser_.sees<Route, ExpertsUp>()) {
@@ -170,11 +227,16 @@ class Chooser {
     } else {
       // Whatever of this chain comes next is one pass over the rows.
       size_t ops = 0;
-      ops += fuser_.sees<Combine, Add>() ? 1 : 0;
-      ops += fuser_.sees<Add>(ops) || (ops == 0 && fuser_.sees<SelectOutputs>()) ? 1 : 0;
-      ops += fuser_.sees<Norm>(ops) ? 1 : 0;
-      if (ops == 0) return false;
-      fuser_.take("residual_norm", ops + quantises(ops));
+      ops += fuser_.sees<Combine>() ? 1 : 0;
+      ops += fuser_.sees<Add>(ops) || fuser_.sees<Inject>(ops) || fuser_.sees<SelectOutputs>(ops)
+                 ? 1
+                 : 0;
+      const Norm* norm = fuser_.peek<Norm>(ops);
+      if (ops == 0 && norm == nullptr) return false;
+      const bool whole_blocks =
+          norm != nullptr && plan_.values[norm->x].width / norm->streams % Quantise::kBlock == 0;
+      ops += norm != nullptr ? 1 : 0;
+      fuser_.take("residual_norm", ops + (whole_blocks ? quantises(ops) : 0));
     }
     return true;
   }

@@ -17,7 +17,14 @@ inline constexpr int kCudaMaxExperts = 512;
 inline constexpr int kCudaMaxChosen = 15;
 inline constexpr int kCudaMaxSegments = 4;
 inline constexpr int kCudaMaxHidden = 8192;
+inline constexpr int kCudaMaxStreams = 8;
+inline constexpr int kCudaMaxIndexerSize = 128;
+inline constexpr int kCudaMaxIndexerWidth = 768;  // all heads, each rounded up to 32
+inline constexpr int kCudaMaxChosenBlocks = 2048;
 inline constexpr int kCudaMaxVocabulary = 1 << 19;
+
+// A product takes this many columns of a float matrix at a time.
+inline constexpr int kCudaFloatColumns = 64;
 
 // Matrices have zero rows added up to a multiple of this.
 inline constexpr int kCudaRowAlignment = 16;

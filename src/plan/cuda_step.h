@@ -22,8 +22,9 @@ struct StepTables {
     int32_t outputs;
     int32_t sequences;
     int32_t short_sequences;
-    // In the host's memory: the masks, which are read once, and where the results go.
+    // In the host's memory: what is read only once, and where the results go.
     const uint32_t* masks;
+    const std::byte* ngram_rows;  // the result of each EmbedNgrams, one after another
     int32_t* tokens;
     float* logprobs;
     int32_t* accepted;

@@ -6,6 +6,7 @@
 #include "backend/cuda/ceilings.h"
 #include "backend/cuda/load_weights.h"
 #include "backend/cuda/mailbox.h"
+#include "backend/cuda/ngram_fetcher.h"
 #include "backend/module.h"
 #include "base/error.h"
 
@@ -19,6 +20,13 @@ Kernel find_kernel(std::string_view name) {
       {"embed", embed},
       {"residual_norm", residual_norm},
       {"swiglu", swiglu},
+      {"silu", scaled_silu},
+      {"read_streams", read_streams},
+      {"mix_streams", mix_streams},
+      {"gate_streams", gate_streams},
+      {"convolve_add", convolve_add},
+      {"index_store", index_store},
+      {"select_blocks", select_blocks},
       {"matvec", matvec},
       {"experts_up_matvec", experts_up_matvec},
       {"experts_down_matvec", experts_down_matvec},
@@ -60,7 +68,8 @@ class CudaBackend final : public Backend {
         weights_(allocate_device(schedule.memory.weights)),
         cache_(allocate_device(schedule.memory.cache)),
         arena_(allocate_device(schedule.memory.arena)),
-        mailboxes_{Mailbox(schedule), Mailbox(schedule)} {
+        mailboxes_{Mailbox(schedule), Mailbox(schedule)},
+        ngrams_(schedule, source) {
     gpu_ = {.stream = stream_.get(),
             .cublas = cublas_.get(),
             .dependent_launch = has_dependent_launch(),
@@ -164,8 +173,18 @@ class CudaBackend final : public Backend {
     upload.padded_rows = padded.rows();
     upload.padded_outputs = padded.outputs;
     upload.progress = reinterpret_cast<SlotProgress*>(gpu_.cache + program.offsets[progress]);
+    if (ngrams_.needs_progress(step)) await_progress(upload.progress);
+    ngrams_.fetch(step, reinterpret_cast<const SlotProgress*>(progress_.get()),
+                  mailbox.ngram_rows());
     upload_step(gpu_, upload);
     return upload.chunks;
+  }
+
+  // A token's n-grams cannot be looked up before it is drawn, so such a step is not queued ahead.
+  void await_progress(const SlotProgress* on_device) {
+    check(cudaMemcpyAsync(progress_.get(), on_device, limits_.slots * sizeof(SlotProgress),
+                          cudaMemcpyDeviceToHost, gpu_.stream));
+    check(cudaStreamSynchronize(gpu_.stream));
   }
 
   void seal() { mailboxes_[submitted_++ % kMaxStepsInFlight].seal(gpu_.stream); }
@@ -191,6 +210,8 @@ class CudaBackend final : public Backend {
   DeviceMemory arena_;
   Gpu gpu_;
   std::array<Mailbox, kMaxStepsInFlight> mailboxes_;
+  NgramFetcher ngrams_;
+  PinnedMemory progress_ = allocate_pinned(limits_.slots * int64_t{sizeof(SlotProgress)});
   std::map<int, Graph> graphs_;  // by rows
   uint64_t submitted_ = 0;
   uint64_t collected_ = 0;

@@ -90,6 +90,7 @@ void load_weights(Gpu& gpu, const Schedule& schedule, const TensorSource* source
   std::vector<Piece> pieces;
   for (WeightId id = 0; id < std::ssize(schedule.plan.weights); ++id) {
     const Weight& weight = schedule.plan.weights[id];
+    if (weight.on_host) continue;
     const int64_t rows = int64_t{weight.groups} * weight.rows;
     if (source == nullptr && weight.computed.empty() && !weight.quantised()) {
       fill_dummy(gpu, gpu.weights + schedule.weight_offsets[id], weight.dtype,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cuda/ngram_fetcher.h"
+
 namespace strait::cuda {
 
 template <class T>
@@ -22,7 +24,9 @@ Mailbox::Mailbox(const Schedule& schedule) : done_(make_event(cudaEventDisableTi
   slot_regions_ = pin_regions(schedule, Extent::kSlots);
   copies_ = pin<CacheCopy>(int64_t{2} * limits.copies());
   masks_ = pin<uint32_t>(int64_t{limits.masks()} * mask_words(schedule.plan.vocabulary));
+  ngram_rows_ = pin<std::byte>(1 + limits.rows * NgramFetcher::row_bytes(schedule.plan));
   header_.masks = masks_;
+  header_.ngram_rows = ngram_rows_;
   header_.tokens = pin<int32_t>(limits.outputs);
   header_.logprobs = pin<float>(limits.outputs);
   header_.accepted = pin<int32_t>(limits.sequences);

@@ -13,6 +13,8 @@ class Mailbox {
   // Queues the step's copies of pages and slots.
   void post_copies(Gpu& gpu, const Step& step);
 
+  std::byte* ngram_rows() const { return ngram_rows_; }
+
   // Fills the host's tables. The device's side of the upload is left to the caller.
   StepUpload post(const Step& step);
 
@@ -32,6 +34,7 @@ class Mailbox {
   std::span<const CacheRegion> slot_regions_;
   CacheCopy* copies_ = nullptr;
   uint32_t* masks_ = nullptr;
+  std::byte* ngram_rows_ = nullptr;
   StepTables::Header header_{};
   bool reports_likeliest_ = false;
   Event done_;

@@ -10,6 +10,7 @@ template <class T, int kPlaneCount>
 struct FloatLayout {
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kColumns = kPanelWidth;
+  static_assert(kColumns == kCudaFloatColumns);
   static constexpr bool kHasLoneRow = false;
   static constexpr int kRowBytes = kPanelWidth * sizeof(T);
   static constexpr int kStageBytes = 16 * kRowBytes;

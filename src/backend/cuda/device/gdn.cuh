@@ -81,13 +81,14 @@ struct OutputNorm {
   Rows<Act> gate;
   NormView norm;
   Result out;
+  bool by_sigmoid;
 
   // A head takes this many lanes, a piece each.
   static constexpr int kLanes = kCudaMaxDeltaSize / kPiece;
 
   static OutputNorm of(const Call& call) {
     const auto& op = call.op<op::GatedNorm>();
-    return {call.value(op.gate), call.norm(op.norm), Result::of(call, op.out)};
+    return {call.value(op.gate), call.norm(op.norm), Result::of(call, op.out), op.sigmoid};
   }
 
   // The whole warp calls it; lanes beyond a head pass zeros.
@@ -95,7 +96,7 @@ struct OutputNorm {
     const float squares = reduce_lanes<kLanes>(x.sum_of_squares(), Sum{});
     const Piece normed =
         normalised(x, inverse_rms(norm, squares, norm.weight.columns), norm, weight);
-    return Piece::of([&](int i) { return normed[i] * silu(z[i]); });
+    return Piece::of([&](int i) { return normed[i] * sigmoid(z[i]) * (by_sigmoid ? 1 : z[i]); });
   }
 };
 

@@ -42,9 +42,10 @@ class WeightStream {
   }
 
   // For each tile calls begin(tile), then finish(tile, sums) with this warp's part of
-  // tile[16, k] x[8, k]' as an MMA leaves it. `x` has been through LoneRow::staged().
+  // tile[16, k] x[8, k]' as an MMA leaves it. `x` has been staged `width` wide, through
+  // LoneRow::staged().
   template <class Begin, class Finish>
-  STRAIT_DEVICE void run(const Act* x, int rows, Begin begin, Finish finish) {
+  STRAIT_DEVICE void run(const Act* x, int width, int rows, Begin begin, Finish finish) {
     using Sums = const float (&)[2][4];
     if constexpr (Layout::kHasLoneRow) {
       if (rows == 1) {
@@ -56,8 +57,7 @@ class WeightStream {
                         });
       }
     }
-    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, StagedRows(x, rows, matrix_.columns),
-             begin,
+    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, StagedRows(x, rows, width), begin,
              [&](int tile, Sums sums) {
                finish(tile, float4{sums[0][0] + sums[1][0], sums[0][1] + sums[1][1],
                                    sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]});

@@ -1,6 +1,7 @@
 // Flash attention over pages. A query is a (row, head) pair; a warpgroup takes 64 that share a key
 // head, so the heads of a group read each page once. Long sequences are cut by rows. Short ones are
-// cut by context, into splits that a second kernel merges.
+// cut by context, into splits that a second kernel merges. In sparse attention a warpgroup has one
+// row, and gathers the tokens that it chose into tiles of a page's size.
 #include <numbers>
 
 #include "backend/cuda/device/bit_tricks.cuh"
@@ -24,9 +25,19 @@ struct Arguments {
   Rows<float> partials;  // only for short sequences
   int splits;
   int stages;
+  Rows<int32_t> blocks;  // only in sparse attention
+  int block_shift;
+  int first_row;
 
-  STRAIT_DEVICE int pages_a_split(const Sequence& sequence) const {
-    return ceil_div(ceil_div(sequence.position + sequence.rows, kPageTokens), splits);
+  STRAIT_DEVICE int pages_a_split(int tokens) const {
+    return ceil_div(ceil_div(tokens, kPageTokens), splits);
+  }
+
+  // How many tokens a row reads.
+  STRAIT_DEVICE int tokens_at(int position) const {
+    if (!blocks) return position + 1;
+    const int dropped = max(((position + 1) >> block_shift) - blocks.width, 0);
+    return position + 1 - (dropped << block_shift);
   }
 
   // A head's weighted sum of values, then its largest score and its sum of weights.
@@ -95,18 +106,34 @@ STRAIT_DEVICE void for_each_fp8_run(Visit visit) {
 }
 
 // What lies past `tokens` may be anything, and even a weight of 0 would let a NaN through.
-template <int kPanels>
-STRAIT_DEVICE void fetch_tile(const KvPages& cache, Shared tile, const std::byte* source,
-                              int tokens) {
+// token_at(i) is asked only for tokens that exist.
+template <int kPanels, class TokenAt>
+STRAIT_DEVICE void fetch_tile(const KvPages& cache, Shared tile, int tokens, TokenAt token_at) {
   const int size = cache.head_size;
   if (!cache.fp8) {
     return fetch_panels<kPanels>(tile, tokens, size, threadIdx.x, blockDim.x, [&](int token) {
-      return reinterpret_cast<const Act*>(source) + token * size;
+      return reinterpret_cast<const Act*>(token_at(token));
     });
   }
   for_each_fp8_run<kPanels>([&](int token, int first, int offset) {
-    copy_async(tile + offset, source + token * size + first, token < tokens && first < size);
+    copy_async(tile + offset, token_at(token < tokens ? token : 0) + first,
+               token < tokens && first < size);
   });
+}
+
+// For the blocks of a row's tiles from `first_tile` on, where each starts among the tokens of all
+// pages. The open block comes last.
+STRAIT_DEVICE void find_places(const Arguments& a, int row, int position, const int32_t* pages,
+                               int first_tile, int tiles, int32_t* places) {
+  const int whole = (position + 1) >> a.block_shift;
+  const int chosen = min(whole, a.blocks.width);
+  const int first = first_tile * kPageTokens >> a.block_shift;
+  const int end = min((first_tile + tiles) * kPageTokens >> a.block_shift, chosen + 1);
+  for (int i = first + threadIdx.x; i < end; i += blockDim.x) {
+    const int start = min((i < chosen ? a.blocks[row][i] : whole) << a.block_shift, position);
+    places[i - first] = pages[start / kPageTokens] * kPageTokens + start % kPageTokens;
+  }
+  __syncthreads();
 }
 
 template <int kPanels>
@@ -122,44 +149,73 @@ STRAIT_DEVICE void widen_in_place(std::byte* tile) {
   });
 }
 
-// The grid is (key heads x blocks of queries, sequences or chunks, splits).
-template <int kPanels>
+// The rows that a block of the grid's second axis takes. It has none if it only fills a bucket.
+template <bool kSparse>
+STRAIT_DEVICE StepTables::Chunk my_rows(const Arguments& a) {
+  if constexpr (kSparse) {
+    const int row = a.first_row + blockIdx.y;
+    return {a.step.rows[row].sequence, row, a.step.rows[row].page >= 0 ? 1 : 0};
+  }
+  // The last chunks have the most to do, so they go first.
+  if (!a.partials) return a.step.chunks[gridDim.y - 1 - blockIdx.y];
+  if (blockIdx.y >= a.step.header->short_sequences) return {};
+  const Sequence& sequence = a.step.sequences[blockIdx.y];
+  return {static_cast<int>(blockIdx.y), sequence.first_row, sequence.rows};
+}
+
+// The grid is (key heads x blocks of queries; sequences, chunks or sparse rows; splits).
+template <int kPanels, bool kSparse>
 __global__ void __launch_bounds__(2 * kWarpgroup, 1)
     attend_kernel(const __grid_constant__ Arguments a) {
   constexpr int kTileBytes = kPanels * kPanelBytes;
   const bool split = static_cast<bool>(a.partials);
-  if (split && blockIdx.y >= a.step.header->short_sequences) return await_previous();
-  // The last chunks have the most to do, so they go first.
-  const StepTables::Chunk chunk = split ? StepTables::Chunk{static_cast<int>(blockIdx.y)}
-                                        : a.step.chunks[gridDim.y - 1 - blockIdx.y];
+  const StepTables::Chunk chunk = my_rows<kSparse>(a);
+  if (chunk.rows == 0) return await_previous();
   const Sequence sequence = a.step.sequences[chunk.sequence];
-  const int first_row = split ? sequence.first_row : chunk.first_row;
-  const int first_position = sequence.position + first_row - sequence.first_row;
-  const int queries = (split ? sequence.rows : chunk.rows) * a.group;
+  const int first_row = chunk.first_row;
+  const int true_position = sequence.position + first_row - sequence.first_row;
+  // From here on, a sparse row's positions count only the tokens that it reads.
+  const int first_position = kSparse ? a.tokens_at(true_position) - 1 : true_position;
+  const int queries = chunk.rows * a.group;
   const int key_head = blockIdx.x % a.cache.heads;
   const int block_query = blockIdx.x / a.cache.heads * (blockDim.x / 2);
   const int end = first_position +
                   (min(block_query + static_cast<int>(blockDim.x) / 2, queries) - 1) / a.group + 1;
-  const int first_page = split ? blockIdx.z * a.pages_a_split(sequence) : 0;
-  const int pages =
-      min(ceil_div(end, kPageTokens) - first_page, split ? a.pages_a_split(sequence) : INT_MAX);
+  const int pages_a_split = a.pages_a_split(first_position + chunk.rows);
+  const int first_page = blockIdx.z * pages_a_split;
+  const int pages = min(ceil_div(end, kPageTokens) - first_page, pages_a_split);
   if (block_query >= queries || pages <= 0) return await_previous();
 
   const int size = a.cache.head_size;
   const int warp = warp_id();
   const Shared q_tile = shared_address(shared_memory()) + warp / 4 * kTileBytes;
   const Shared kv_tiles = shared_address(shared_memory()) + blockDim.x / kWarpgroup * kTileBytes;
-  const int32_t* page_table = a.step.pages + sequence.first_page + first_page;
-  int next_page = page_table[0];
+  const int32_t* page_table = a.step.pages + sequence.first_page;
+  auto* places = reinterpret_cast<int32_t*>(shared_memory() + (1 + 2 * a.stages) * kTileBytes);
+  // The choice of blocks is two kernels old.
+  if constexpr (kSparse)
+    find_places(a, first_row, true_position, page_table, first_page, pages, places);
+  int next_page = kSparse ? 0 : page_table[first_page];
   Pipeline pipeline(pages, a.stages, [&](int index, int stage) {
     const int page = next_page;
-    if (index + 1 < pages) next_page = page_table[index + 1];
+    if (!kSparse && index + 1 < pages) next_page = page_table[first_page + index + 1];
     const int tokens = end - (first_page + index) * kPageTokens;
     const Shared keys = kv_tiles + 2 * stage * kTileBytes;
-    fetch_tile<kPanels>(a.cache, keys, a.cache.keys(page, key_head), tokens);
-    fetch_tile<kPanels>(a.cache, keys + kTileBytes, a.cache.values(page, key_head), tokens);
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const int head = part * a.cache.heads + key_head;
+      fetch_tile<kPanels>(a.cache, keys + part * kTileBytes, tokens, [&](int token) {
+        if constexpr (!kSparse) return a.cache.keys(page, head) + token * a.cache.token_bytes();
+        const unsigned place = places[(index * kPageTokens + token) >> a.block_shift] +
+                               (token & ((1 << a.block_shift) - 1));
+        return a.cache.keys(place / kPageTokens, head) +
+               place % kPageTokens * a.cache.token_bytes();
+      });
+    }
   });
-  const bool starts_in_the_past = (first_page + 1) * kPageTokens <= sequence.position;
+  // Only a sparse row's last tokens can be the step's own.
+  const int past = kSparse ? end - (true_position + 1 - sequence.position) : sequence.position;
+  const bool starts_in_the_past = (first_page + max(a.stages - 1, 1)) * kPageTokens <= past;
   if (starts_in_the_past) pipeline.prime();
   await_previous();
   const int group_query = block_query + warp / 4 * 64;
@@ -251,8 +307,11 @@ __global__ void __launch_bounds__(kMergeColumns* kMergeParts)
     merge_kernel(const __grid_constant__ Arguments a) {
   __shared__ float4 parts[kMergeParts][kMergeColumns];
   const StepTables::Row row = a.step.rows[blockIdx.y];
-  const int splits =
-      row.position / kPageTokens / a.pages_a_split(a.step.sequences[row.sequence]) + 1;
+  const Sequence& sequence = a.step.sequences[row.sequence];
+  const int tokens = a.tokens_at(row.position);
+  const int splits = (tokens - 1) / kPageTokens /
+                         a.pages_a_split(a.blocks ? tokens : sequence.position + sequence.rows) +
+                     1;
   await_previous();
   if (row.page < 0) return;
   const int size = a.cache.head_size;
@@ -304,7 +363,9 @@ Arguments arguments_of(const Call& call) {
           .gate = call.value(gate != nullptr ? gate->gate : kNoValue),
           .out = call.value(gate != nullptr ? gate->out : attend.out),
           .splits = 1,
-          .stages = 1};
+          .stages = 1,
+          .blocks = call.value<int32_t>(attend.blocks),
+          .block_shift = std::countr_zero(static_cast<unsigned>(attend.block))};
 }
 
 int tile_bytes(const Arguments& a) {
@@ -312,13 +373,15 @@ int tile_bytes(const Arguments& a) {
          kPanelBytes;
 }
 
+template <bool kSparse>
 void start(const Call& call, const Arguments& a, int most_rows, int count, int warpgroups) {
   const int tile = tile_bytes(a);
-  const auto kernel = tile == kPanelBytes       ? attend_kernel<1>
-                      : tile == 2 * kPanelBytes ? attend_kernel<2>
-                                                : attend_kernel<4>;
+  const auto kernel = tile == kPanelBytes       ? attend_kernel<1, kSparse>
+                      : tile == 2 * kPanelBytes ? attend_kernel<2, kSparse>
+                                                : attend_kernel<4, kSparse>;
   const dim3 grid(a.cache.heads * ceil_div(most_rows * a.group, 64 * warpgroups), count, a.splits);
-  call.start(kernel, grid, warpgroups * kWarpgroup, (warpgroups + 2 * a.stages) * tile, a);
+  const int places = kSparse ? (a.blocks.width + 1) * static_cast<int>(sizeof(int32_t)) : 0;
+  call.start(kernel, grid, warpgroups * kWarpgroup, (warpgroups + 2 * a.stages) * tile + places, a);
 }
 
 }  // namespace
@@ -328,15 +391,25 @@ void attend_splits(const Call& call) {
   const int rows = call.shape.short_rows;
   a.partials = call.value<float>(call.launch.scratch.front());
   a.splits = context_splits(rows);
-  start(call, a, std::min(rows, kMaxShortRows), call.shape.short_sequences, 1);
+  if (a.blocks) {
+    a.splits = std::min(a.splits, ceil_div((a.blocks.width + 1) << a.block_shift, kPageTokens));
+    start<true>(call, a, 1, rows, 1);
+  } else {
+    start<false>(call, a, std::min(rows, kMaxShortRows), call.shape.short_sequences, 1);
+  }
   call.start(merge_kernel, dim3(a.group * a.cache.heads, rows), kMergeColumns * kMergeParts, 0, a);
 }
 
 void attend_tiles(const Call& call) {
   Arguments a = arguments_of(call);
+  if (a.blocks) {
+    // Two blocks share a multiprocessor, and one multiplies while the other gathers.
+    a.first_row = call.shape.short_rows;
+    return start<true>(call, a, 1, call.shape.long_rows, 1);
+  }
   const bool roomy = 6 * tile_bytes(a) <= call.gpu.shared_bytes;
   a.stages = roomy ? 2 : 1;
-  start(call, a, kChunkRows, call.chunks, roomy ? 2 : 1);
+  start<false>(call, a, kChunkRows, call.chunks, roomy ? 2 : 1);
 }
 
 }  // namespace strait::cuda

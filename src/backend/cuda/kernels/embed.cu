@@ -1,4 +1,4 @@
-// Looks up each row's token, and notes it in the history.
+// Looks up each row's token, and notes it in the history. The host has looked up its n-grams.
 #include "backend/cuda/device/weight_layouts.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
@@ -54,6 +54,30 @@ __global__ void embed_kernel(const __grid_constant__ Arguments a) {
               [&](auto layout) { copy_row(layout, a.table, row.token, a.out[blockIdx.x]); });
 }
 
+struct NgramArguments {
+  const StepTables::Header* header;
+  int64_t columns_before;  // in the results of earlier ops
+  Rows<Act> out;
+};
+
+// One block a row. Its first piece crosses the bus while the kernel before still runs.
+__global__ void ngram_kernel(const __grid_constant__ NgramArguments a) {
+  const int rows = a.header->rows;
+  const auto* source = reinterpret_cast<const Act*>(a.header->ngram_rows) +
+                       a.columns_before * rows + int64_t{blockIdx.x} * a.out.width;
+  const auto load = [&](int column) {
+    return blockIdx.x < rows && column < a.out.width
+               ? *reinterpret_cast<const uint4*>(source + column)
+               : uint4{};
+  };
+  uint4 bits = load(threadIdx.x * kPiece);
+  await_previous();
+  for (int column = threadIdx.x * kPiece; column < a.out.width;
+       bits = load(column += blockDim.x * kPiece)) {
+    *reinterpret_cast<uint4*>(a.out[blockIdx.x] + column) = bits;
+  }
+}
+
 }  // namespace
 
 void embed(const Call& call) {
@@ -61,6 +85,12 @@ void embed(const Call& call) {
   call.start(
       embed_kernel, call.shape.rows(), kThreads, 0,
       {call.step.rows, call.weight(op.table), call.value<int32_t>(op.history), call.value(op.out)});
+  int64_t columns = 0;
+  for (int index = 0; const auto* ngrams = call.launch.find<op::EmbedNgrams>(index); ++index) {
+    const Rows<Act> out = call.value(ngrams->out);
+    call.start(ngram_kernel, call.shape.rows(), 2 * kThreads, 0, {call.step.header, columns, out});
+    columns += out.width;
+  }
 }
 
 }  // namespace strait::cuda

@@ -1,6 +1,6 @@
 // The end of an MoE layer for up to eight rows: every chosen expert's down projection and the
-// shared one, their weighted sum and the residual. A block takes tiles of 16 output columns for one
-// row, with a warp on each expert.
+// shared one, their weighted sum and the residual, if that is one stream. A block takes tiles of 16
+// output columns for one row, with a warp on each expert.
 #include "backend/cuda/device/weight_stream.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
@@ -62,9 +62,9 @@ STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Te
   Act residual{};
   int set = 0;
   stream.run(
-      staged, 1,
+      staged, 0, 1,
       [&](int tile) {
-        if (writes(tile)) residual = a.residual[row][column_of(tile)];
+        if (a.residual && writes(tile)) residual = a.residual[row][column_of(tile)];
       },
       [&](int tile, float4 sums) {
         set ^= 1;
@@ -95,13 +95,13 @@ __global__ void __maxnreg__(80) experts_down_kernel(const __grid_constant__ Argu
 void experts_down_matvec(const Call& call) {
   const auto& down = call.op<op::ExpertsDown>();
   const auto& combine = call.op<op::Combine>();
-  const auto& add = call.op<op::Add>();
+  const auto* add = call.launch.find<op::Add>();
   Arguments a{.hidden = call.value(down.x),
               .experts = call.value<int32_t>(down.experts),
               .weights = call.value<float>(combine.weights),
               .routed = call.weight(down.matrix),
-              .residual = call.value(add.residual),
-              .out = call.value(add.out)};
+              .residual = call.value(add != nullptr ? add->residual : kNoValue),
+              .out = call.value(add != nullptr ? add->out : combine.out)};
   int warps = a.experts.width;
   int staged = a.staged_at(warps);
   int stage = stage_bytes(a.routed);
@@ -116,7 +116,7 @@ void experts_down_matvec(const Call& call) {
   const int staged_bytes = staged * static_cast<int>(sizeof(Act));
   a.rings = size_rings(call.gpu, warps, staged_bytes + sizeof(Terms), stage);
   const int tiles = Tiling{a.routed.rows, 0}.tiles();
-  const int rows = call.rows(add.out);
+  const int rows = call.rows(combine.out);
   const int places = std::min(rows, 2) * call.gpu.multiprocessors;
   const int blocks = blocks_for(tiles, places / rows);
   call.start(experts_down_kernel, dim3(blocks, rows), warps * kWarp,

@@ -9,6 +9,12 @@ void embed(const Call& call);
 void residual_norm(const Call& call);
 void swiglu(const Call& call);
 void quantise(const Call& call);
+void scaled_silu(const Call& call);
+
+void read_streams(const Call& call);
+void mix_streams(const Call& call);
+void gate_streams(const Call& call);
+void convolve_add(const Call& call);
 
 void matvec(const Call& call);
 void experts_up_matvec(const Call& call);
@@ -19,6 +25,8 @@ void route(const Call& call);
 void experts_up_matmul(const Call& call);
 void experts_down_matmul(const Call& call);
 
+void index_store(const Call& call);
+void select_blocks(const Call& call);
 void rotate_store(const Call& call);
 void attend_splits(const Call& call);
 void attend_tiles(const Call& call);

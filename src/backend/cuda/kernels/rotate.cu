@@ -1,6 +1,7 @@
 // Normalises and rotates queries and keys, and puts keys and values in their pages.
 #include "backend/cuda/device/kv_pages.cuh"
 #include "backend/cuda/device/narrow.cuh"
+#include "backend/cuda/device/rotary.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -13,10 +14,8 @@ struct Arguments {
   Rows<Act> q;
   Rows<Act> k;
   Rows<Act> v;
-  NormView q_norm;
-  NormView k_norm;
-  WeightView frequencies;
-  float magnitude;
+  Rotation of_q;
+  Rotation of_k;
   int heads;
   Rows<Act> q_out;
   KvPages cache;
@@ -25,24 +24,17 @@ struct Arguments {
 // A warp takes one head of one row, counting through the queries, the keys and the values.
 __global__ void __launch_bounds__(kWarps* kWarp)
     rotate_kernel(const __grid_constant__ Arguments a) {
-  __shared__ float2 turns[kCudaMaxHeadSize / 2];
-  __shared__ float heads[kWarps][kCudaMaxHeadSize];
+  __shared__ Rotation::Turns turns;
+  __shared__ Rotation::Head heads[kWarps];
   const int size = a.cache.head_size;
-  const int pairs = a.frequencies.columns;
   const StepTables::Row row = a.rows[blockIdx.x];
-  if (threadIdx.x < pairs) {
-    float2 turn;
-    sincosf(static_cast<float>(row.position) * element(a.frequencies, threadIdx.x), &turn.y,
-            &turn.x);
-    turns[threadIdx.x] = {turn.x * a.magnitude, turn.y * a.magnitude};
-  }
+  if (threadIdx.x < a.of_q.pairs()) turns[threadIdx.x] = a.of_q.turn(row.position, threadIdx.x);
   const int head = blockIdx.y * kWarps + warp_id();
   const int key_head = head - a.heads;
   const int value_head = key_head - a.cache.heads;
-  const NormView& norm = key_head < 0 ? a.q_norm : a.k_norm;
+  const Rotation& rotation = key_head < 0 ? a.of_q : a.of_k;
   const int first = lane_id() * kPiece;
-  const bool has_norm = norm.weight.data != nullptr;
-  const Piece weight = has_norm && first < size ? piece_of(norm.weight, first) : Piece{};
+  const Piece weight = rotation.weight();
   __syncthreads();
   await_previous();
   if (row.page < 0 || value_head >= a.cache.heads) return;
@@ -51,27 +43,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                       : value_head < 0 ? a.k[blockIdx.x] + key_head * size
                                        : a.v[blockIdx.x] + value_head * size;
   Piece x = first < size ? Piece(source + first) : Piece{};
-  if (value_head < 0) {
-    if (has_norm) {
-      x = normalised(x, inverse_rms(norm, reduce_lanes(x.sum_of_squares(), Sum{}), size), norm,
-                     weight);
-    }
-    float* whole = heads[warp_id()];
-    const bool turning = first < 2 * pairs;
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      if (turning) whole[first + i] = x[i];
-    }
-    __syncwarp();
-    if (turning) {
-      x = Piece::of([&](int i) {
-        const int j = first + i;
-        if (j < pairs) return x[i] * turns[j].x - whole[j + pairs] * turns[j].y;
-        if (j < 2 * pairs) return x[i] * turns[j - pairs].x + whole[j - pairs] * turns[j - pairs].y;
-        return x[i];
-      });
-    }
-  }
+  if (value_head < 0) x = rotation.apply(x, weight, turns, heads[warp_id()]);
   if (first >= size) return;
   if (key_head < 0) return x.store(a.q_out[blockIdx.x] + head * size + first);
   std::byte* token =
@@ -90,12 +62,11 @@ void rotate_store(const Call& call) {
   const auto& store = call.op<op::StoreKv>();
   const int heads = call.value(q.x).width / q.head_size;
   const int kv_heads = call.value(k.x).width / k.head_size;
-  call.start(
-      rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
-      kWarps * kWarp, 0,
-      {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v), call.norm(q.norm),
-       call.norm(k.norm), call.weight(q.frequencies), q.magnitude, heads, call.value(q.out),
-       KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales)});
+  call.start(rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
+             kWarps * kWarp, 0,
+             {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v),
+              Rotation::of(call, q), Rotation::of(call, k), heads, call.value(q.out),
+              KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales)});
 }
 
 }  // namespace strait::cuda

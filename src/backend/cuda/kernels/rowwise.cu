@@ -1,5 +1,6 @@
 // Kernels that pass once over their rows.
 #include "backend/cuda/device/narrow.cuh"
+#include "backend/cuda/device/streams.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -7,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// [Combine] [Add or SelectOutputs] [Norm] [Quantise]
+// [Combine] [Add, Inject or SelectOutputs] [Norm] [Quantise]
 struct ResidualNormArguments {
   Rows<Act> x;
   const StepTables::Output* selection;
@@ -18,9 +19,13 @@ struct ResidualNormArguments {
   Rows<Act> sum;
   NormView norm;
   Result normed;
+  int width;  // of a stream
+  int streams;
+  bool injects;
+  Injection injection;
 };
 
-STRAIT_DEVICE Piece combined(const ResidualNormArguments& a, int row, int column) {
+STRAIT_DEVICE uint4 combined(const ResidualNormArguments& a, int row, int column) {
   Piece sum{};
   const auto add = [&](const Act* source, float weight) {
     const Piece part(source + column);
@@ -28,65 +33,94 @@ STRAIT_DEVICE Piece combined(const ResidualNormArguments& a, int row, int column
   };
 #pragma unroll 4
   for (int choice = 0; choice < a.weights.width; ++choice) {
-    add(a.routed[row] + choice * a.x.width, a.weights[row][choice]);
+    add(a.routed[row] + choice * a.width, a.weights[row][choice]);
   }
   if (a.update) add(a.update[row], sigmoid(*a.shared_gate[row]));
-  return Piece(sum.bits());
+  return sum.bits();
 }
 
+template <bool kStreams>
 __global__ void __launch_bounds__(kThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNormArguments a) {
   constexpr int kMostPieces = kCudaMaxHidden / kPiece / kThreads;
   const int row = blockIdx.x;
   const Act* x = a.x[a.selection != nullptr ? a.selection[row].row : row];
-  await_previous();
-  uint4 kept[kMostPieces];
-  float squares = 0;
+  const auto for_each_piece = [&](auto visit) {
 #pragma unroll
-  for (int n = 0; n < kMostPieces; ++n) {
-    const int column = (n * kThreads + threadIdx.x) * kPiece;
-    if (column >= a.x.width) break;
-    kept[n] = *reinterpret_cast<const uint4*>(x + column);
-    if (a.routed || a.update) {
-      const Piece update = a.routed ? combined(a, row, column) : Piece(a.update[row] + column);
-      const Piece residual(kept[n]);
-      kept[n] = Piece::of([&](int i) { return residual[i] + update[i]; }).bits();
+    for (int n = 0; n < kMostPieces; ++n) {
+      const int column = (n * kThreads + threadIdx.x) * kPiece;
+      if (column < a.width) visit(n, column);
     }
-    if (a.sum) *reinterpret_cast<uint4*>(a.sum[row] + column) = kept[n];
-    squares += Piece(kept[n]).sum_of_squares();
-  }
-  if (a.norm.weight.data == nullptr) return;
-  const float scale = inverse_rms(a.norm, reduce_block<kThreads>(squares, Sum{}), a.x.width);
-#pragma unroll
-  for (int n = 0; n < kMostPieces; ++n) {
-    const int column = (n * kThreads + threadIdx.x) * kPiece;
-    if (column >= a.x.width) break;
-    a.normed.store(row, column,
-                   normalised(Piece(kept[n]), scale, a.norm, piece_of(a.norm.weight, column)));
+  };
+  await_previous();
+  uint4 updates[kMostPieces];
+  for (int stream = 0; stream < (kStreams ? a.streams : 1); ++stream) {
+    const int first = stream * a.width;
+    uint4 kept[kMostPieces];
+    float squares = 0;
+    for_each_piece([&](int n, int column) {
+      kept[n] = a.x ? *reinterpret_cast<const uint4*>(x + first + column) : uint4{};
+      if (a.routed || a.update) {
+        if (stream == 0) {
+          updates[n] = a.routed ? combined(a, row, column)
+                                : *reinterpret_cast<const uint4*>(a.update[row] + column);
+        }
+        const Piece update(updates[n]);
+        const Piece residual(kept[n]);
+        kept[n] = kStreams && a.injects
+                      ? a.injection.apply(kept[n], update, row, stream)
+                      : Piece::of([&](int i) { return residual[i] + update[i]; }).bits();
+      }
+      if (a.sum) *reinterpret_cast<uint4*>(a.sum[row] + first + column) = kept[n];
+      squares += Piece(kept[n]).sum_of_squares();
+    });
+    if (a.norm.weight.data == nullptr) continue;
+    const float scale = inverse_rms(a.norm, reduce_block<kThreads>(squares, Sum{}), a.width);
+    for_each_piece([&](int n, int column) {
+      const Piece weight = piece_of(a.norm.weight, first + column);
+      a.normed.store(row, first + column, normalised(Piece(kept[n]), scale, a.norm, weight));
+    });
   }
 }
 
-// [SwiGlu] [Quantise]
+// [SwiGlu, Silu or MixStreams] [Quantise]
+enum class Pointwise { kCopy, kSwiGlu, kSilu, kMix };
+
 struct PointwiseArguments {
   Rows<Act> gate;
   Rows<Act> x;
   Result out;
   int rows;
+  int width;  // of the result
+  float factor;
 };
 
+template <Pointwise kKind>
 __global__ void pointwise_kernel(const __grid_constant__ PointwiseArguments a) {
-  const int pieces = a.x.width / kPiece;
+  const int pieces = a.width / kPiece;
   const int index = blockIdx.x * kThreads + threadIdx.x;
   const int row = index / pieces;
   const int column = index % pieces * kPiece;
   await_previous();
   if (row >= a.rows) return;
-  Piece x(a.x[row] + column);
-  if (a.gate) {
-    const Piece gate(a.gate[row] + column);
-    x = Piece::of([&](int i) { return silu(gate[i]) * x[i]; });
+  Piece result{};
+  if constexpr (kKind == Pointwise::kMix) {
+#pragma unroll 4
+    for (int at = column; at < a.x.width; at += a.width) {
+      const Piece x(a.x[row] + at);
+      const Piece gate(a.gate[row] + at);
+      result = Piece::of([&](int i) { return result[i] + x[i] * sigmoid(gate[i]) * a.factor; });
+    }
+  } else {
+    const Piece x = result = Piece(a.x[row] + column);
+    if constexpr (kKind == Pointwise::kSwiGlu) {
+      const Piece gate(a.gate[row] + column);
+      result = Piece::of([&](int i) { return silu(gate[i]) * x[i]; });
+    } else if constexpr (kKind == Pointwise::kSilu) {
+      result = Piece::of([&](int i) { return silu(x[i] * a.factor); });
+    }
   }
-  a.out.store(row, column, x);
+  a.out.store(row, column, result);
 }
 
 struct TransposeArguments {
@@ -102,24 +136,33 @@ __global__ void transpose_kernel(TransposeArguments a) {
   if (row < a.to.stride) a.to[blockIdx.y][row] = row < a.rows ? a.from[row][blockIdx.y] : 0;
 }
 
-void start_pointwise(const Call& call, ValueId gate, ValueId x, ValueId out) {
-  const PointwiseArguments a{call.value(gate), call.value(x), Result::of(call, out),
-                             call.shape.rows()};
-  call.start(pointwise_kernel, ceil_div(a.rows * (a.x.width / kPiece), kThreads), kThreads, 0, a);
+template <Pointwise kKind>
+void start_pointwise(const Call& call, ValueId gate, ValueId x, ValueId out, float factor = 1) {
+  const PointwiseArguments a{call.value(gate),
+                             call.value(x),
+                             Result::of(call, out),
+                             call.rows(x),
+                             call.value(out != kNoValue ? out : x).width,
+                             factor};
+  call.start(pointwise_kernel<kKind>, ceil_div(a.rows * (a.width / kPiece), kThreads), kThreads, 0,
+             a);
 }
 
 }  // namespace
 
 void residual_norm(const Call& call) {
-  ResidualNormArguments a{};
+  ResidualNormArguments a{.streams = 1};
   int rows = call.shape.rows();
   if (const auto* norm = call.launch.find<op::Norm>()) {
     a.x = call.value(norm->x);
     a.norm = call.norm(norm->norm);
+    a.streams = norm->streams;
+    a.width = a.x.width / norm->streams;
     a.normed = Result::of(call, norm->out);
   }
   if (const auto* select = call.launch.find<op::SelectOutputs>()) {
     a.x = call.value(select->x);
+    a.width = a.x.width / a.streams;
     a.selection = call.step.outputs;
     a.sum = call.value(select->out);
     rows = call.shape.outputs;
@@ -128,6 +171,16 @@ void residual_norm(const Call& call) {
     a.x = call.value(add->residual);
     a.update = call.value(add->update);
     a.sum = call.value(add->out);
+    a.width = a.x.width / a.streams;
+  }
+  if (const auto* inject = call.launch.find<op::Inject>()) {
+    a.x = call.value(inject->streams);
+    a.update = call.value(inject->update);
+    a.sum = call.value(inject->out);
+    a.injects = true;
+    a.injection = Injection::of(call, *inject);
+    a.streams = a.injection.streams;
+    a.width = a.update.width;
   }
   if (const auto* combine = call.launch.find<op::Combine>()) {
     a.routed = call.value(combine->routed);
@@ -135,7 +188,8 @@ void residual_norm(const Call& call) {
     a.update = call.value(combine->shared);
     a.shared_gate = call.value(combine->shared_gate);
   }
-  call.start(residual_norm_kernel, rows, kThreads, 0, a);
+  call.start(a.injects || a.streams > 1 ? residual_norm_kernel<true> : residual_norm_kernel<false>,
+             rows, kThreads, 0, a);
 }
 
 void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, int stride) {
@@ -145,11 +199,23 @@ void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, i
 
 void swiglu(const Call& call) {
   const auto& op = call.op<op::SwiGlu>();
-  start_pointwise(call, op.gate, op.up, op.out);
+  start_pointwise<Pointwise::kSwiGlu>(call, op.gate, op.up, op.out);
+}
+
+void scaled_silu(const Call& call) {
+  const auto& op = call.op<op::Silu>();
+  start_pointwise<Pointwise::kSilu>(call, kNoValue, op.x, op.out, op.factor);
+}
+
+void mix_streams(const Call& call) {
+  const auto& op = call.op<op::MixStreams>();
+  const int streams = call.value(op.streams).width / call.value(op.out).width;
+  start_pointwise<Pointwise::kMix>(call, op.gates, op.streams, op.out,
+                                   1.0F / static_cast<float>(streams));
 }
 
 void quantise(const Call& call) {
-  start_pointwise(call, kNoValue, call.op<op::Quantise>().x, kNoValue);
+  start_pointwise<Pointwise::kCopy>(call, kNoValue, call.op<op::Quantise>().x, kNoValue);
 }
 
 }  // namespace strait::cuda
