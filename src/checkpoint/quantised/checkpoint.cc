@@ -20,22 +20,6 @@ Opener opener_for(std::string_view name, std::string_view dtype) {
   return dtype == "F8_E4M3" ? open_fp8 : dtype == "U8" ? open_nvfp4 : nullptr;
 }
 
-// Reads whole rows of a matrix as f32.
-void read_widened(const QuantisedMatrix& matrix, int64_t offset, std::span<std::byte> target) {
-  std::vector<float> values(matrix.info.shape[1]);
-  const int64_t width = std::ssize(values) * size_of(DType::kF32);
-  if (offset % width != 0 || std::ssize(target) % width != 0) {
-    throw std::out_of_range("a read is not whole rows of its quantised tensor");
-  }
-  std::vector<std::byte> row(
-      CodedRow::bytes(layout_of(matrix.info.format), static_cast<int>(values.size())));
-  for (int64_t done = 0; done < std::ssize(target); done += width) {
-    matrix.read((offset + done) / width * std::ssize(row), row);
-    dequantise(matrix.info.format, row.data(), values);
-    from_floats(DType::kF32, values, &target[done]);
-  }
-}
-
 class Checkpoint final : public TensorSource {
  public:
   Checkpoint(std::unique_ptr<Safetensors> files, const Recipe& recipe) : files_(std::move(files)) {
@@ -62,7 +46,7 @@ class Checkpoint final : public TensorSource {
     if (found == modules_.end()) return parts_.contains(name) ? nullptr : files_->find(name);
     const Module& module = found->second;
     if (!module.error.empty()) throw Error(module.error);
-    return module.matrix.exact ? &module.matrix.info : &module.widened;
+    return &module.matrix.info;
   }
 
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
@@ -70,7 +54,6 @@ class Checkpoint final : public TensorSource {
     if (found == modules_.end()) return files_->read(name, offset, target);
     const Module& module = found->second;
     if (!module.error.empty()) throw Error(module.error);
-    if (!module.matrix.exact) return read_widened(module.matrix, offset, target);
     module.matrix.read(offset, target);
   }
 
@@ -92,7 +75,6 @@ class Checkpoint final : public TensorSource {
 
   struct Module {
     QuantisedMatrix matrix;
-    TensorInfo widened;  // in its place, where no format would keep its values
     std::string error;
   };
 
@@ -106,7 +88,6 @@ class Checkpoint final : public TensorSource {
         reject(codes, "is one of two that hold the same module's weights");
       }
       module.matrix = open(stored);
-      if (!module.matrix.exact) module.widened = {DType::kF32, module.matrix.info.shape};
     } catch (const Error& error) {
       module.error = error.what();
     }

@@ -47,9 +47,7 @@ QuantisedMatrix int4_matrix(int64_t rows, int64_t columns, int group, const RawT
   const DType dtype = scales.stored->info.dtype;
   // Blocks must divide both the groups and the row.
   const Format format = int4_format(std::gcd(group, static_cast<int>(columns)), dtype);
-  return {{.shape = {rows, columns}, .format = format},
-          std::move(decode),
-          /*exact=*/format == Format::kInt4G128 || dtype != DType::kF32};
+  return {{.shape = {rows, columns}, .format = format}, std::move(decode)};
 }
 
 int nibble(const uint8_t* word, int index) { return word[index / 2] >> (index % 2 * 4) & 15; }

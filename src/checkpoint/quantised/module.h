@@ -33,7 +33,6 @@ struct QuantisedMatrix {
 
   TensorInfo info;
   Decoder decode;
-  bool exact = true;  // whether the format's packed form can hold its scales
 
   // As TensorSource::read().
   void read(int64_t offset, std::span<std::byte> target) const;

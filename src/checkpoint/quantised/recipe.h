@@ -63,6 +63,7 @@ class Recipe {
 // The layout for 4-bit integers whose groups, of `group` columns, have scales of this dtype.
 constexpr Format int4_format(int group, DType scales) {
   if (group % layout_of(Format::kInt4G128).block == 0) return Format::kInt4G128;
+  if (scales == DType::kF32) return Format::kInt4G32F32;
   return scales == DType::kF16 ? Format::kInt4G32F16 : Format::kInt4G32;
 }
 
