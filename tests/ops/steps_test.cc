@@ -280,8 +280,7 @@ INSTANTIATE_TEST_SUITE_P(, Steps,
                          case_name);
 INSTANTIATE_TEST_SUITE_P(, RandomSteps,
                          testing::ValuesIn(cases({test_models::tiny(), test_models::narrow(),
-                                                  test_models::odd(), test_models::flash(),
-                                                  test_models::flash_odd()},
+                                                  test_models::odd()},
                                                  InstructionSets::kAll)),
                          case_name);
 INSTANTIATE_TEST_SUITE_P(Caches, RandomSteps,

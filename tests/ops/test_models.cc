@@ -301,7 +301,9 @@ TestModel flash_odd() { return on_cpu_only(from_config("flash_odd", flash_odd_co
 
 std::vector<TestModel> flash_variants() {
   const ModelConfig odd = flash_odd_config();
-  return {from_config("flash_block_2", with_blocks(flash_config(), 2, 70)),
+  return {flash(),
+          flash_odd(),
+          from_config("flash_block_2", with_blocks(flash_config(), 2, 70)),
           from_config("flash_block_16", with_blocks(flash_config(), 16, 32)),
           with_other_caches("flash_fp8_kv", flash_config()),
           on_cpu_only(from_config("flash_odd_block_1", with_blocks(odd, 1, 67))),

@@ -21,13 +21,13 @@ TestModel odd();
 TestModel flash();
 TestModel flash_odd();
 
-// Other lengths of a block, and FP8 caches.
+// Those two, and variants with other lengths of a block or an FP8 cache.
 std::vector<TestModel> flash_variants();
 
 // Budgets of several pages, the released one among them.
 std::vector<TestModel> flash_long();
 
-// The first five, and the other blocks and weight dtypes.
+// The five single models above, and the other blocks and weight dtypes.
 std::vector<TestModel> small();
 
 // Each has some of a released model's widths, and is shrunk where they are not its point.
