@@ -140,7 +140,8 @@ void EngineThread::step() {
     post(routes_.at(event.request),
          {.kind = event.of_prompt ? Letter::Kind::kPromptToken : Letter::Kind::kReplyToken,
           .finish = event.finish,
-          .token = {event.token, event.logprob, event.rank, {event.top.begin(), event.top.end()}}});
+          .token = {event.token, event.logprob, event.rank, {event.top.begin(), event.top.end()}},
+          .failure = event.failure});
     if (event.finish != Finish::kNotYet) forget(event.request);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -24,6 +25,7 @@ struct Letter {
   int cached_tokens = 0;  // these two of a kStart
   std::chrono::steady_clock::time_point time;
   event::Token token;
+  std::exception_ptr failure;  // of its filter
 };
 
 // Carries one query's letters from the engine's thread to their reader.

@@ -28,7 +28,7 @@ void check_count(std::string_view field, size_t count, size_t most) {
 // The rest is check_request()'s to check.
 void check_counts(const Query& query) {
   if (query.prompts.empty()) refuse("prompt", "there is no prompt; give at least one");
-  check_range("n", query.replies_each, 1, kMaxReplies);
+  check_range("n", query.replies_each, 1, kMaxRepliesEach);
   if (const int64_t replies = std::ssize(query.prompts) * query.replies_each;
       replies > kMaxReplies) {
     refuse("prompt", "the request asks for {} replies and may ask for {}; split it", replies,
@@ -73,8 +73,7 @@ std::vector<int32_t> merged(std::vector<int32_t> tokens, const std::vector<int32
 bool needs_filter(const Constraints& constraints, const ToolUse& tool_use) {
   return constraints.format.kind != AnswerFormat::Kind::kFree || constraints.thinking_budget ||
          !constraints.bad_words.empty() || !constraints.allowed_tokens.empty() ||
-         tool_use.choice == ToolUse::Choice::kRequired ||
-         tool_use.choice == ToolUse::Choice::kNamed;
+         constrains_calls(tool_use);
 }
 
 class Preparation {
@@ -94,13 +93,17 @@ class Preparation {
     const std::string field = conversation ? "messages" : "prompt";
     ChatPrompt encoded = encode(prompt, field);
     Request request = request_for(encoded, field);
+    count_tokens(request, field);
     count_scores(request);
     const auto ids = std::make_shared<const std::vector<int32_t>>(std::move(request.prompt));
 
     const ToolUse no_tools;
     const ToolUse& tool_use = conversation ? conversation->tool_use : no_tools;
     const ToolFormat tool_format = conversation ? model_.tool_format() : ToolFormat::kNone;
-    const FilterMaker make_filter = compile(encoded, tool_use, tool_format);
+    // Bare prompts all have the same rules.
+    if (!conversation && !bare_filter_) bare_filter_ = compile(encoded, tool_use, tool_format);
+    const FilterMaker make_filter =
+        conversation ? compile(encoded, tool_use, tool_format) : *bare_filter_;
     for (int reply = 0; reply < query_.replies_each; ++reply) {
       Request& added = prepared.orders.emplace_back(ids, request).request;
       added.sampling.seed = seed_of(reply);
@@ -178,6 +181,13 @@ class Preparation {
     return request;
   }
 
+  void count_tokens(const Request& request, const std::string& field) {
+    tokens_ += std::ssize(request.prompt) * query_.replies_each;
+    if (tokens_ <= kMaxQueryTokens) return;
+    refuse(field, "the request's prompts times n have more than {} tokens; split it",
+           kMaxQueryTokens);
+  }
+
   void count_scores(const Request& request) {
     if (!request.score) return;
     scores_ += std::ssize(request.prompt) * query_.replies_each * (1 + *query_.prompt_logprobs);
@@ -213,10 +223,20 @@ class Preparation {
   int vocabulary_;
   std::vector<int32_t> all_end_tokens_;
   Request common_;
+  std::optional<FilterMaker> bare_filter_;
+  int64_t tokens_ = 0;
   int64_t scores_ = 0;
 };
 
 }  // namespace
+
+bool needs_grammar(const Query& query) {
+  return query.constraints.format.kind != AnswerFormat::Kind::kFree ||
+         std::ranges::any_of(query.prompts, [](const Prompt& prompt) {
+           const auto* conversation = std::get_if<Conversation>(&prompt);
+           return conversation && constrains_calls(conversation->tool_use);
+         });
+}
 
 PreparedQuery prepare_query(const Query& query, const TextModel& model, const Schedule& schedule,
                             const FilterFactory* filters) {

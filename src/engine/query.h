@@ -23,7 +23,9 @@ struct TextPrompt {
 using Prompt = std::variant<Conversation, TextPrompt, std::vector<int32_t>>;
 
 // Of one query. Past them it is refused.
-inline constexpr int kMaxReplies = 128;  // to all its prompts together
+inline constexpr int kMaxRepliesEach = 256;
+inline constexpr int kMaxReplies = 4096;                      // to all its prompts together
+inline constexpr int64_t kMaxQueryTokens = int64_t{1} << 26;  // a prompt counts for each reply
 inline constexpr size_t kMaxStops = 64;
 inline constexpr size_t kMaxStopBytes = 1024;
 inline constexpr size_t kMaxStopTokens = 256;
@@ -59,5 +61,8 @@ struct Query {
   int priority = 0;  // lower runs sooner
   std::string cache_salt;
 };
+
+// Whether preparing it involves a grammar, which may take seconds to compile.
+bool needs_grammar(const Query& query);
 
 }  // namespace strait

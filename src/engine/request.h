@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <span>
 #include <string>
@@ -65,6 +66,7 @@ struct TokenEvent {
   bool of_prompt = false;
   int rank = 0;                       // from 1; 0 unless top_logprobs was asked for
   std::span<const TokenLogprob> top;  // valid as long as the event
+  std::exception_ptr failure;         // what the filter threw, with kFilterFailed
 };
 
 }  // namespace strait

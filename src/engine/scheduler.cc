@@ -227,7 +227,9 @@ void Scheduler::take_outputs(const Share& share, const StepResult& result, int f
     } else {
       event.finish = take_token(job, event.token);
     }
-    if (event.finish == Finish::kFilterFailed) event = {.request = job.id, .finish = event.finish};
+    if (event.finish == Finish::kFilterFailed) {
+      event = {.request = job.id, .finish = event.finish, .failure = job.steering.failure()};
+    }
     if (event.finish != Finish::kNotYet) {
       end(job);
       return;

@@ -91,9 +91,10 @@ class MailReader final : public Generation {
   }
 
   static void check(const Letter& letter) {
-    if (letter.finish == Finish::kFilterFailed) {
-      throw Refusal(Refusal::Kind::kInvalid,
-                    "the request's constraints allow no next token; loosen or drop one of them");
+    try {
+      if (letter.failure) std::rethrow_exception(letter.failure);
+    } catch (const Error& error) {
+      throw Refusal(Refusal::Kind::kInvalid, error.what());
     }
     if (!std::isfinite(letter.token.logprob)) {
       throw Refusal(Refusal::Kind::kInternal,

@@ -58,7 +58,7 @@ void Steering::write(int replied, int unseen, Sequence& sequence, Step& step) {
       sequence.first_mask = static_cast<int32_t>(first_word / mask.size());
       sequence.masks = 1;
     } catch (const std::exception&) {
-      failed_ = true;
+      failure_ = std::current_exception();
     }
     // Where the filter allows only banned tokens, it wins.
     if (!leaves_a_token(mask, biases)) biases = biases_;
@@ -70,11 +70,11 @@ void Steering::write(int replied, int unseen, Sequence& sequence, Step& step) {
 }
 
 void Steering::accept(int32_t token) {
-  if (!filter_ || failed_) return;
+  if (!filter_ || failed()) return;
   try {
     filter_->accept(token);
   } catch (const std::exception&) {
-    failed_ = true;
+    failure_ = std::current_exception();
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <vector>
 
@@ -28,7 +29,8 @@ class Steering {
   void write(int replied, int unseen, Sequence& sequence, Step& step);
   void accept(int32_t token);
   // Once the filter has thrown, no further token counts.
-  bool failed() const { return failed_; }
+  bool failed() const { return failure_ != nullptr; }
+  std::exception_ptr failure() const { return failure_; }
 
  private:
   bool needs_mask(int unseen) const { return filter_ && filter_->free_tokens() <= unseen; }
@@ -39,7 +41,7 @@ class Steering {
   std::vector<TokenBias> early_biases_;
   std::vector<TokenBias> biases_;
   std::shared_ptr<TokenFilter> filter_;
-  bool failed_ = false;
+  std::exception_ptr failure_;
 };
 
 }  // namespace strait

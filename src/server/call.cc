@@ -44,28 +44,56 @@ struct Running {
 using Prepared = std::variant<std::string, Running, Refusal>;
 
 // The part of a call that may be slow. It touches nothing of the call, which may end meanwhile.
-struct Preparation {
-  Prepared run() const {
-    try {
+struct Preparation : std::enable_shared_from_this<Preparation> {
+  Preparation(Site& site, const Destination& destination)
+      : transport(site.transport),
+        loaded(*site.loaded),
+        route(*destination.api),
+        rest(destination.rest) {}
+
+  void read() {
+    attempt([&] {
       Outcome outcome =
           route.handle({route.method == "POST" ? parse_body(*body) : Json(), rest}, loaded.context);
-      if (auto* text = std::get_if<std::string>(&outcome)) return std::move(*text);
-      if (call.expired()) return {};
-      auto& [query, stream, writer] = std::get<Exchange>(outcome);
+      if (auto* text = std::get_if<std::string>(&outcome)) return deliver(std::move(*text));
+      exchange = std::get<Exchange>(std::move(outcome));
+      if (!needs_grammar(exchange.query)) return submit();
+      transport.run_on_slow_worker([self = shared_from_this()] { self->submit(); });
+    });
+  }
+
+  void submit() {
+    attempt([&] {
+      auto& [query, stream, writer] = exchange;
       const auto choices = static_cast<int>(query.prompts.size() * query.replies_each);
-      return Running{loaded.service.submit(query, wake), std::move(writer), stream, choices,
-                     Clock::now()};
+      deliver(Running{loaded.service.submit(query, wake), std::move(writer), stream, choices,
+                      Clock::now()});
+    });
+  }
+
+  void attempt(const auto& work) const {
+    if (call.expired()) return;
+    try {
+      work();
     } catch (...) {
-      return current_refusal();
+      deliver(current_refusal());
     }
   }
 
+  void deliver(Prepared prepared) const {
+    transport.run_on_io_thread([adopt = adopt, held = std::make_shared<Prepared>(std::move(
+                                                   prepared))] { adopt(std::move(*held)); });
+  }
+
+  Transport& transport;
   const Loaded& loaded;
   const Route& route;
   std::string rest;
-  std::shared_ptr<const std::string> body;
+  std::shared_ptr<const std::string> body;  // counts against the limit on bodies until the end
   std::weak_ptr<Call> call;
   std::function<void()> wake;
+  std::function<void(Prepared)> adopt;
+  Exchange exchange;
 };
 
 class RoutedCall final : public Call, public std::enable_shared_from_this<RoutedCall> {
@@ -106,17 +134,16 @@ class RoutedCall final : public Call, public std::enable_shared_from_this<Routed
 
   void take_body(std::shared_ptr<const std::string> body) override {
     arrived_ = Clock::now();
-    Preparation preparation{*site_.loaded,   *destination_.api, destination_.rest,
-                            std::move(body), weak_from_this(),  waker()};
+    const auto preparation = std::make_shared<Preparation>(site_, destination_);
+    preparation->body = std::move(body);
+    preparation->call = weak_from_this();
+    preparation->wake = waker();
+    preparation->adopt = [weak = weak_from_this()](Prepared prepared) {
+      if (const auto call = weak.lock()) call->adopt(std::move(prepared));
+    };
     // With no body to read, a route has nothing slow to do.
-    if (head_.method != "POST") return adopt(preparation.run());
-    site_.transport.run_on_worker([preparation = std::move(preparation), weak = weak_from_this(),
-                                   &transport = site_.transport] {
-      if (weak.expired()) return;
-      transport.run_on_io_thread([prepared = std::make_shared<Prepared>(preparation.run()), weak] {
-        if (const auto call = weak.lock()) call->adopt(std::move(*prepared));
-      });
-    });
+    if (head_.method != "POST") return preparation->read();
+    site_.transport.run_on_worker([preparation] { preparation->read(); });
   }
 
   void refuse(const Refusal& refusal, int status) override {

@@ -499,12 +499,14 @@ class Transport::Listener {
   void wait() {
     drained_.wait(false);
     workers_.join();
+    slow_workers_.join();
     asio::post(io_, [this] { io_.stop(); });  // behind what the workers have left
     thread_.join();
   }
 
   Commons commons_;
   asio::io_context io_{1};
+  asio::thread_pool slow_workers_{kWorkers};  // first, since the others give them tasks
   asio::thread_pool workers_{kWorkers};
   tcp::acceptor acceptor_{io_};
   asio::signal_set signals_{io_};
@@ -540,6 +542,10 @@ void Transport::run_on_io_thread(std::function<void()> task) {
 
 void Transport::run_on_worker(std::function<void()> task) {
   asio::post(listener_->workers_, std::move(task));
+}
+
+void Transport::run_on_slow_worker(std::function<void()> task) {
+  asio::post(listener_->slow_workers_, std::move(task));
 }
 
 }  // namespace strait::server

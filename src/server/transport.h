@@ -93,6 +93,8 @@ class Transport {
 
   void run_on_io_thread(std::function<void()> task);
   void run_on_worker(std::function<void()> task);
+  // For a task that may take seconds, so that it holds up only others of its kind.
+  void run_on_slow_worker(std::function<void()> task);
 
  private:
   class Listener;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -26,6 +27,14 @@ struct ReplyRules {
   // The model's own end tokens, with the request's stop tokens. Not empty, even with ignore_eos.
   std::vector<int32_t> end_tokens;
 };
+
+// Whether any call must fit a grammar: calls are forced, or a tool that may be called is `strict`.
+inline bool constrains_calls(const ToolUse& tool_use) {
+  if (tool_use.choice != ToolUse::Choice::kAuto) return tool_use.choice != ToolUse::Choice::kNone;
+  return std::ranges::any_of(tool_use.tools, [](const Json& tool) {
+    return tool.at("function").value("strict", Json()) == true;
+  });
+}
 
 // Makes the filter of one reply. Any thread may call it, for as long as its factory lives.
 using FilterMaker = std::function<std::unique_ptr<TokenFilter>()>;

@@ -468,6 +468,19 @@ TEST(ToolChoice, AutoWithoutParallelCallsEndsAfterOne) {
   }
 }
 
+TEST(ToolChoice, AutoBindsOnlyTheCallsOfStrictTools) {
+  for (const bool has_tags : {true, false}) {
+    Rules rules = tools(Choice::kAuto);
+    rules.tool_use.tools[1]["function"]["strict"] = true;
+    rules.has_tags = has_tags;
+    EXPECT_TRUE(rules.accepts(std::string("Sure.\n\n") + kWait + "\n" + kWait + " Done."));
+    EXPECT_FALSE(rules.after(std::string(kWait) + "<tool_call>\n<function=wait>\n<p"));
+    EXPECT_TRUE(rules.after("<tool_call>\n<function=write>\n<parameter=other>\n"));
+    EXPECT_FALSE(rules.accepts("<tool_call>\n<function=write>\n"));
+    EXPECT_EQ(rules.after("Sure")->free_tokens(), 1);
+  }
+}
+
 TEST(ToolChoice, AutoWithAFormatAllowsEither) {
   Rules rules = tools(Choice::kAuto);
   rules.constraints.format.kind = Kind::kJsonObject;

@@ -127,8 +127,9 @@ def test_a_prompt_can_be_cut_to_its_end(hybrid_server):
 @pytest.mark.parametrize(
     ("field", "fields"),
     [
-        ("n", {"n": 129}),
-        ("prompt", {"prompt": ["a"] * 65, "n": 2}),
+        ("n", {"n": 257}),
+        ("prompt", {"prompt": ["a"] * 2049, "n": 2}),
+        ("prompt", {"prompt": ["a" * 100_000] * 3, "n": 256}),
         ("prompt", {"prompt": [VOCABULARY]}),
         ("prompt", {"prompt": "a" * 8_000_000}),
         ("stop", {"stop": ["a" * 1025]}),
@@ -142,6 +143,12 @@ def test_a_prompt_can_be_cut_to_its_end(hybrid_server):
 def test_a_refusal_names_the_field(hybrid_server, field, fields):
     response = hybrid_server.post(COMPLETIONS, {"prompt": "a"} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+
+
+def test_a_batch_job_gets_a_reply_to_each_prompt(hybrid_server):
+    prompts = [f"prompt {number}" for number in range(600)]
+    reply = hybrid_server.complete(prompts, echo=True, logprobs=1, max_tokens=0)
+    assert [choice.text for choice in reply.choices] == prompts
 
 
 def test_a_logprob_that_is_no_number_fails_only_its_request(scripted):

@@ -2,6 +2,8 @@
 
 import json
 import re
+import select
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -79,6 +81,41 @@ def test_forced_calls_have_bare_strings(templated):
     assert check_calls(reply.choices[0]) == ["dial", "dial"]
 
 
+@pytest.mark.parametrize("template", ["own", "json"])
+def test_a_strict_tool_binds_a_call_that_the_model_chooses(scripted_with, template):
+    server = scripted_with(template)
+    strict = [{**entry, "function": entry["function"] | {"strict": True}} for entry in TOOLS]
+    fields = {"tools": strict, "parallel_tool_calls": False, "n": 4, "seed": 1, "max_tokens": 600}
+    with server.script("Why\n</think>\n\n<tool_call>", end=False):
+        choices = server.chat("Go", **fields).choices
+    assert [len(check_calls(choice)) for choice in choices] == [1] * 4
+    with server.script("Why\n</think>\n\nNo call."):
+        assert server.chat("Go", **fields).choices[0].message.content == "No call."
+
+
+def test_other_tools_and_text_stay_free_beside_a_strict_one(scripted):
+    tools = [tool("find", count={"type": "integer"}), tool("wait")]
+    tools[1]["function"]["strict"] = True
+    find = (
+        "<tool_call>\n<function=find>\n<parameter=-i>\nyes\n</parameter>\n</function>\n</tool_call>"
+    )
+    with scripted.script(f"First.\n\n{find}\n{find}"):
+        message = scripted.chat("Go", tools=tools, **NO_THINKING).choices[0].message
+    assert message.content == "First."
+    assert [json.loads(call.function.arguments) for call in message.tool_calls] == [
+        {"-i": "yes"}
+    ] * 2
+
+
+def test_a_forced_call_takes_optional_arguments_in_any_order(scripted):
+    dial = tool("dial", loud={"type": "boolean"}, code={"type": "string"})
+    dial["function"]["parameters"]["required"] = ["code"]
+    with scripted.script(DIAL):
+        reply = scripted.chat("Go", tools=[dial], tool_choice="required", **NO_THINKING)
+    [call] = reply.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"code": "007", "loud": True}
+
+
 def test_a_reply_ends_after_one_call_when_parallel_calls_are_off(scripted):
     with scripted.script(f"Why\n</think>\n\n{DIAL}\n{DIAL}"):
         reply = scripted.chat("Go", tools=TOOLS, parallel_tool_calls=False)
@@ -136,6 +173,21 @@ def test_a_real_model_keeps_to_each_format(smollm2_server):
     assert re.fullmatch(r"\d{4}", answer(question, structured_outputs={"regex": r"\d{4}"}))
     grammar = 'root ::= "It is " ("Rome" | "Paris")'
     assert answer(question, structured_outputs={"grammar": grammar}) == "It is Paris"
+
+
+def test_slow_grammars_hold_up_no_other_request(start_server, smollm2):
+    server = start_server(model=smollm2)
+    with ExitStack() as stack:
+        bodies = [{"prompt": "a", "guided_regex": f"{n}.{{1,1900}}"} for n in range(6)]
+        slow = [stack.enter_context(server.open("/v1/completions", body)) for body in bodies]
+        assert server.post("/tokenize", {"prompt": "a"}).status_code == 200
+        assert select.select(slow, [], [], 0)[0] == []
+
+
+def test_a_reply_that_no_token_can_continue_says_why(hybrid_server):
+    fields = {"structured_outputs": {"regex": "ab"}, "allowed_token_ids": [ord("a")]}
+    with pytest.raises(openai.BadRequestError, match="bad_words or allowed_token_ids"):
+        hybrid_server.complete("Go", **fields)
 
 
 def test_a_bad_schema_is_refused_with_its_place(hybrid_server):

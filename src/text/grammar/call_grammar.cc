@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::string_view kSharedRules = R"(
 text ::= TagDispatch(excludes=("\n</parameter>"), loop_after_dispatch=false)
-any_parameter ::= "<parameter=" [a-zA-Z_] [a-zA-Z0-9_.\-]* ">\n" text "\n</parameter>\n"
+any_parameter ::= "<parameter=" [^<>\x00-\x20]+ ">\n" text "\n</parameter>\n"
 )";
 
 // The model knows a tag as its own token, if it has one. Replies leave special tokens out.
@@ -65,19 +65,29 @@ std::string xml_value(const Json& plain, SchemaRules& rules) {
 
 // Each parameter is a rule of its own, added to `ebnf`, so that tools share the work on it.
 std::string xml_parameters(const Json& object, SchemaRules& rules, std::string& ebnf) {
-  std::string parameters = "\"\"";
+  std::vector<std::string> needed, optional;
   const Json& required = object["required"];
   for (const auto& [name, plain] : object["properties"].items()) {
     const std::string rule = fmt::format("parameter_{}", ebnf.size());
     ebnf += fmt::format("{} ::= {} {}\n", rule, literal(fmt::format("<parameter={}>\n", name)),
                         xml_value(plain, rules));
-    const bool optional = std::find(required.begin(), required.end(), name) == required.end();
-    parameters += fmt::format(" {}{}", rule, optional ? "?" : "");
+    const bool is_needed = std::find(required.begin(), required.end(), name) != required.end();
+    (is_needed ? needed : optional).push_back(rule);
   }
+  // In a fixed order, an optional parameter that the model meant to write later would be lost.
+  std::string gap = "\"\"";
+  if (!optional.empty()) {
+    gap = fmt::format("optional_{}", ebnf.size());
+    ebnf += fmt::format("{} ::= {}*\n", gap, any_of(optional));
+  }
+  std::string parameters = gap;
+  for (const std::string& rule : needed) parameters += fmt::format(" {} {}", rule, gap);
   // An unlisted name could repeat a listed one, with any value.
   const bool open = object["properties"].empty() && object["additionalProperties"] != false;
   return open ? "any_parameter*" : parameters;
 }
+
+bool is_strict(const Json& function) { return function.value("strict", Json()) == true; }
 
 // The plain schemas of the objects that a function takes as its arguments.
 std::vector<Json> argument_objects(const Json& function, SchemaRules& rules) {
@@ -92,7 +102,7 @@ std::vector<Json> argument_objects(const Json& function, SchemaRules& rules) {
     parameters["additionalProperties"] = false;
   }
   // Agents pass on any schema that their tools have, and only `strict` asks for all of it to hold.
-  const bool strict = function.value("strict", Json()) == true;
+  const bool strict = is_strict(function);
   std::vector<Json> objects = rules.alternatives(rules.simplify(
       parameters, strict ? SchemaRules::Unsupported::kRefuse : SchemaRules::Unsupported::kSkip));
   std::erase_if(objects, [](const Json& plain) { return plain.value("type", "") != "object"; });
@@ -117,9 +127,13 @@ std::string call_body(const Json& function, ToolFormat format, SchemaRules& rule
                      any_of(lists));
 }
 
-}  // namespace
+Json with_any_arguments(const Json& function) {
+  return {{"name", function.at("name")}, {"parameters", {{"additionalProperties", true}}}};
+}
 
-std::string call_grammar(const ToolUse& tool_use, ToolFormat format, const Tokenizer& tokenizer) {
+// All rules but the root. `opened_call` is a call without its opening tag.
+std::string call_rules(const ToolUse& tool_use, ToolFormat format, const Tokenizer& tokenizer,
+                       bool only_strict) {
   const bool named = tool_use.choice == ToolUse::Choice::kNamed;
   SchemaRules rules(Spacing::kTemplate);
   std::string ebnf(kSharedRules);
@@ -128,7 +142,9 @@ std::string call_grammar(const ToolUse& tool_use, ToolFormat format, const Token
     const Json& function = tool_use.tools[i].at("function");
     if (named && function.at("name") != tool_use.name) continue;
     try {
-      const std::string body = call_body(function, format, rules, ebnf);
+      const std::string body =
+          call_body(only_strict && !is_strict(function) ? with_any_arguments(function) : function,
+                    format, rules, ebnf);
       functions.push_back(fmt::format("function_{}", i));
       ebnf += fmt::format("{} ::= {}\n", functions.back(), body);
     } catch (const Error& error) {
@@ -145,10 +161,23 @@ std::string call_grammar(const ToolUse& tool_use, ToolFormat format, const Token
                         : "tool_choice demands a call, but there are no tools; add one",
                   "tool_choice");
   }
-  ebnf += fmt::format("call ::= {} \"\\n\" {} \"\\n\" {}\n", tag(kCallOpen, tokenizer),
-                      any_of(functions), tag(kCallClose, tokenizer));
-  ebnf += tool_use.parallel && !named ? "root ::= call (\"\\n\" call)*\n" : "root ::= call\n";
+  ebnf += fmt::format("opened_call ::= \"\\n\" {} \"\\n\" {}\n", any_of(functions),
+                      tag(kCallClose, tokenizer));
   return ebnf + rules.ebnf();
+}
+
+}  // namespace
+
+std::string call_grammar(const ToolUse& tool_use, ToolFormat format, const Tokenizer& tokenizer) {
+  const bool several = tool_use.parallel && tool_use.choice != ToolUse::Choice::kNamed;
+  return fmt::format("root ::= call{}\ncall ::= {} opened_call\n{}",
+                     several ? R"( ("\n" call)*)" : "", tag(kCallOpen, tokenizer),
+                     call_rules(tool_use, format, tokenizer, /*only_strict=*/false));
+}
+
+std::string chosen_call_grammar(const ToolUse& tool_use, ToolFormat format,
+                                const Tokenizer& tokenizer) {
+  return "root ::= opened_call\n" + call_rules(tool_use, format, tokenizer, /*only_strict=*/true);
 }
 
 }  // namespace strait::grammar

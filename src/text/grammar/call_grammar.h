@@ -14,4 +14,9 @@ inline constexpr std::string_view kCallClose = "</tool_call>";
 // Refusal that names the tool at fault.
 std::string call_grammar(const ToolUse& tool_use, ToolFormat format, const Tokenizer& tokenizer);
 
+// The EBNF of what follows kCallOpen where the model chooses to call. It binds the arguments of
+// `strict` tools only.
+std::string chosen_call_grammar(const ToolUse& tool_use, ToolFormat format,
+                                const Tokenizer& tokenizer);
+
 }  // namespace strait::grammar

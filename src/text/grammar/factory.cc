@@ -137,13 +137,15 @@ class Factory final : public FilterFactory {
       plan->thinking_budget = rules.constraints.thinking_budget;
     }
     plan->answer = answer_grammar(rules, offers_tools);
+    if (offers_tools && !plan->answer && constrains_calls(tool_use))
+      plan->call = chosen_call(rules);
     if (offers_tools && tool_use.choice == Choice::kNone) {
       plan->banned_sequences.push_back(call_opening());
     } else if (offers_tools && !tool_use.parallel && !plan->answer) {
       plan->last_text = rules.tool_format == ToolFormat::kXml ? "</function>" : "}";
       plan->last_text += kCallClose;
     }
-    if (!plan->answer && !plan->thinking_budget && plan->last_text.empty() &&
+    if (!plan->answer && !plan->call && !plan->thinking_budget && plan->last_text.empty() &&
         plan->banned_sequences.empty() && plan->allowed.empty()) {
       return {};
     }
@@ -211,14 +213,31 @@ class Factory final : public FilterFactory {
     }
     std::string key = parts.dump(-1, ' ', false, Json::error_handler_t::replace);
     if (has_calls) key += tool_use.tools.dump();
-    if (std::shared_ptr<const CompiledGrammar> cached = cache_.find(key)) return cached;
 
     std::string field = format.field.empty() ? "response_format" : format.field;
     if (!has_format) field = "tools";
-    std::shared_ptr<const CompiledGrammar> compiled = on_behalf_of(field, [&] {
+    return compile_once(std::move(key), field, [&] {
       std::vector<std::string> alternatives;
       if (has_format) alternatives.push_back(format_grammar(format));
       if (has_calls) alternatives.push_back(call_grammar(tool_use, rules.tool_format, tokenizer_));
+      return alternatives;
+    });
+  }
+
+  std::shared_ptr<const CompiledGrammar> chosen_call(const ReplyRules& rules) const {
+    const Json key = Json::array({"chosen", rules.tool_format, rules.tool_use.tools});
+    return compile_once(key.dump(), "tools", [&] {
+      return std::vector{chosen_call_grammar(rules.tool_use, rules.tool_format, tokenizer_)};
+    });
+  }
+
+  // `write` gives the grammar's alternatives.
+  std::shared_ptr<const CompiledGrammar> compile_once(
+      std::string key, const std::string& field,
+      const std::function<std::vector<std::string>()>& write) const {
+    if (std::shared_ptr<const CompiledGrammar> cached = cache_.find(key)) return cached;
+    std::shared_ptr<const CompiledGrammar> compiled = on_behalf_of(field, [&] {
+      const std::vector<std::string> alternatives = write();
       std::call_once(made_compiler_, [&] { compiler_.emplace(tokenizer_, kCacheBytes); });
       return compiler_->compile(alternatives);
     });

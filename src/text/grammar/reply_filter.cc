@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/grammar/call_grammar.h"
 #include "text/reasoning_splitter.h"
 
 namespace strait::grammar {
@@ -78,7 +79,9 @@ class ReplyFilter final : public TokenFilter {
       return 0;
     }
     // The last text ends with a tag, which shares no token with the text before it.
-    const int to_end = plan_->last_text.empty() ? kUnlimited : last_text_.has_begun() ? 1 : 2;
+    int to_end = plan_->last_text.empty() ? kUnlimited : last_text_.has_begun() ? 1 : 2;
+    // Any token of the answer may open a call.
+    if (plan_->call) to_end = std::min(to_end, stage_ == Stage::kReasoning ? 2 : 1);
     if (stage_ == Stage::kAnswer || !plan_->thinking_budget) return to_end;
     return std::min(to_end,
                     stage_ == Stage::kUndecided ? 1 + std::min(budget_, kUnlimited) : budget_);
@@ -198,14 +201,32 @@ class ReplyFilter final : public TokenFilter {
 
   void continue_grammar(int32_t token) {
     stage_ = Stage::kAnswer;
-    if (matcher_->accept(token)) return;
+    if (matcher_->accept(token)) {
+      if (plan_->call && matcher_->complete()) end_call();
+      return;
+    }
     if (std::ranges::find(plan_->end_tokens, token) == plan_->end_tokens.end()) {
       fail("token {} does not fit the grammar", token);
     }
     stage_ = Stage::kEnded;
   }
 
+  void await_call(std::string_view text) {
+    if (!std::ranges::any_of(text, [&](char byte) { return call_open_.push(byte); })) {
+      if (call_open_.missing() != ">") return;
+      force(">");  // as for a spelled-out </think>
+    }
+    call_open_ = MarkerSearch(kCallOpen);
+    matcher_ = plan_->call->start();
+  }
+
+  void end_call() {
+    matcher_.reset();
+    if (!plan_->last_text.empty()) stage_ = Stage::kEnded;
+  }
+
   void continue_answer(std::string_view text) {
+    if (plan_->call) return await_call(text);
     if (plan_->last_text.empty()) return;
     for (const char byte : text) {
       if (kBlanks.find(byte) == std::string_view::npos && last_text_.push(byte)) {
@@ -218,6 +239,7 @@ class ReplyFilter final : public TokenFilter {
   std::unique_ptr<Matcher> matcher_;
   MarkerSearch last_text_;
   MarkerSearch think_close_{kThinkClose};
+  MarkerSearch call_open_{kCallOpen};
   std::optional<int32_t> think_open_;
 
   Stage stage_ = Stage::kAnswer;

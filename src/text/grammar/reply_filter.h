@@ -22,6 +22,7 @@ struct FilterPlan {
   std::optional<int> thinking_budget;
 
   std::shared_ptr<const CompiledGrammar> answer;  // null if it is free
+  std::shared_ptr<const CompiledGrammar> call;    // if set, binds each call in a free answer
   // Text that ends a free answer, with its blanks left out. Empty if none does.
   std::string last_text;
 
