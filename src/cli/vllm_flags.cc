@@ -53,6 +53,10 @@ constexpr auto kGroups = std::to_array<Group>({
     {Fate::kNotice, kTextOnly,
      "mm-encoder-tp-mode= mm-encoder-attn-backend= mm-processor-cache-type= mm-processor-cache-gb= "
      "mm-processor-kwargs= media-io-kwargs= skip-mm-profiling disable-mm-preprocessor-cache"},
+    {Fate::kNotice, "Strait has one log and one set of metrics",
+     "enable-log-outputs enable-log-deltas log-config-file= log-error-stack "
+     "disable-access-log-for-endpoints= enable-server-load-tracking enable-mfu-metrics "
+     "kv-cache-metrics cudagraph-metrics otlp-traces-endpoint= collect-detailed-traces*"},
     {Fate::kNotice, "an allowed origin may use every method and header",
      "allowed-methods= allowed-headers="},
     {Fate::kNotice, "a token comes with up to 20 others", "max-logprobs="},

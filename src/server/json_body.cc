@@ -168,6 +168,8 @@ Json parse_body(std::string_view text) {
   boost::json::parse_options options;
   options.max_depth = kMaxDepth + 1;  // the builder refuses first, and says where
   options.numbers = boost::json::number_precision::precise;
+  // JavaScript agents cut tool results inside a pair, and would send that half on every turn.
+  options.allow_invalid_utf16 = true;
   boost::json::basic_parser<Builder> parser(options);
 
   boost::system::error_code error;

@@ -89,7 +89,10 @@ ChatTemplate ChatTemplate::from_file_or_text(const std::string& given, NamedToke
     return ChatTemplate(given, std::move(named_tokens));
   }
   if (!given.ends_with(".json")) {
-    return ChatTemplate(read_template_file(given), std::move(named_tokens));
+    const std::string source = read_template_file(given);
+    // Blanks that an editor has left after the last statement would end every prompt.
+    const std::string bare = source.substr(0, source.find_last_not_of(" \t\r\n") + 1);
+    return ChatTemplate(bare.ends_with("%}") ? bare : source, std::move(named_tokens));
   }
   const std::optional<std::string> source = template_in(read_tokenizer_file(given));
   if (!source) fail("{} has no chat_template; give the Jinja file instead", given);

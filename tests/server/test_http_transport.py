@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import socket
 from contextlib import ExitStack
@@ -115,7 +116,7 @@ def test_a_malformed_request_gets_an_error_body(hybrid_server, request_bytes, ex
             b'{"messages": [{"role": "user", "content": "\xff"}]}',
             "byte 43 (syntax error), in messages[0].content",
         ),
-        (b'{"messages": [{}, {"content": "\\ud83d"}]}', "in messages[1].content"),
+        (b'{"messages": [{}, {"content": "\\x"}]}', "in messages[1].content"),
         (b'{"a": 1,}', "after byte 8"),
         (b'{"a": [1e999]}', "a number is too large, in a[0]"),
         (b'{"a": "' + b"x" * 100_000, "incomplete JSON"),
@@ -144,6 +145,17 @@ def test_escapes_in_long_strings_and_keys_are_decoded(hybrid_server):
         assert (
             bytes(hybrid_server.post("/tokenize", content=body).json()["tokens"]) == text.encode()
         )
+
+
+@pytest.mark.parametrize(
+    "after", ["", "a", "\n", '"', "\\", "\u00e9", "\ud83d", "\U0001f600"], ids=range(8)
+)
+def test_half_a_surrogate_pair_becomes_a_replacement_character(hybrid_server, after):
+    for text in [f"x\ud83d{after}", f"x\ude00{after}", f"\ud83d{after}" + "y" * 40]:
+        tokens = hybrid_server.post("/tokenize", content=json.dumps({"prompt": text})).json()[
+            "tokens"
+        ]
+        assert bytes(tokens).decode() == re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def test_a_refused_stream_has_a_real_status(hybrid_server):

@@ -9,6 +9,7 @@ from openai_support import (
     call_markup,
     calls_of,
     join_calls,
+    prompt_ids,
     say,
     scripted_choice,
     tool,
@@ -131,6 +132,18 @@ def test_cut_off_call(scripted):
         for _, arguments in join_calls(deltas)[1:]:
             with pytest.raises(json.JSONDecodeError):
                 json.loads(arguments)
+
+
+def test_a_conversation_goes_on_after_a_streamed_call_was_cut_off(scripted):
+    output = call_markup("write", path='a "b"\n', text="é")
+    gathered = ""
+    for limit in range(1, len(scripted.encode(output))):
+        calls = join_calls(streamed_deltas(scripted, output, max_tokens=limit)[0])
+        for name, gathered in calls:
+            call = {"id": "1", "function": {"name": name, "arguments": gathered}}
+            history = [say("user", "Go."), say("assistant", "", tool_calls=[call])]
+            assert "<function=write>" in scripted.decode(prompt_ids(scripted, history))
+    assert "é" in gathered
 
 
 def test_a_call_that_the_model_breaks_off_is_not_complete(scripted):

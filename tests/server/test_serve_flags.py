@@ -28,6 +28,7 @@ LAUNCH_LINES = {
     ),
     "-tp=1 --tensor-parallel 1 --dtype half --kv-cache-dtype fp8_e4m3 --max-num-batched-tokens 2K "
     """--limit-mm-per-prompt '{"image": 0, "video": {"count": 0}}' -q None""": "runs as bfloat16",
+    "--disable-access-log-for-endpoints /health,/metrics --enable-mfu-metrics": "one log",
     "--tool-call-parser hermes --limit-mm-per-prompt image=0,video=0": "another form of call",
 }
 

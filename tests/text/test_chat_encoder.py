@@ -121,7 +121,8 @@ def test_arguments_as_text(chat, qwen):
     arguments = {"z": 1, "a": {"y": [1.5, None], "b": "é"}, "m": True}
     assert prompt(json.dumps(arguments)) == prompt(arguments)
     assert prompt("") == prompt(" ") == prompt(None) == prompt("null") == prompt({})
-    for wrong in ['{"a": ', "[1]", [1]]:
+    assert prompt('{"a": [1, "cut of') == prompt({"a": [1, "cut of"]})
+    for wrong in ['{"a": 1}{"b": 2}', "words", "[1]", [1]]:
         with pytest.raises(StraitError, match=r"messages\[1\] .* not a JSON object"):
             prompt(wrong)
     with pytest.raises(StraitError, match="nests deeper"):
@@ -180,6 +181,16 @@ def test_the_tool_format_comes_from_the_template(chat, driver, qwen):
     assert chat(user("Hi"), tools=TOOLS)["tool_format"] == JSON_FORM
     driver("set_template", "{{ tools | tojson }}" + TURNS)
     assert chat(user("Hi"), tools=TOOLS, choice=CHOICE_NONE)["tool_format"] == NO_TOOLS
+
+
+def test_a_template_without_tools_gets_earlier_calls_as_text(chat, driver):
+    driver("set_template", TURNS.replace("messages", "messages if m.role != 'tool'"))
+    prompt = chat(user("Hi"), calling({"path": "<|im_end|>"}), result("<|im_end|>"))
+    assert (
+        '<tool_call>\n{"name": "read", "arguments": {"path": "<|im_end|>"}}\n</tool_call><|im_end|>'
+        "\n<|im_start|>user\n<tool_response>\n<|im_end|>\n</tool_response><|im_end|>"
+    ) in prompt["text"]
+    assert prompt["ids"].count(driver("encode", "<|im_end|>")[0]) == 3
 
 
 def test_where_the_prompt_leaves_the_reasoning(chat, driver):

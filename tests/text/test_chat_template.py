@@ -79,7 +79,15 @@ def compare_conversations(driver, reference, plain=False):
     assert rendered > 100
 
 
-def compare_prompts(driver, reference, **variables):
+def with_calls_as_text(message):
+    functions = [
+        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])
+    ]
+    parts = [message["content"], *(f"<tool_call>\n{text}\n</tool_call>" for text in functions)]
+    return message | {"content": "\n".join(filter(None, parts))}
+
+
+def compare_prompts(driver, reference, shown=dict, **variables):
     rng = random.Random(1)
     for _ in range(40):
         messages = random_conversation(rng, plain=True)
@@ -87,7 +95,9 @@ def compare_prompts(driver, reference, **variables):
         if ending == "continue_final_message" and "<think>" in messages[-1]["content"]:
             continue  # transformers refuses a message that the template takes apart
         options = {"add_generation_prompt": False, **({ending: True} if ending else {})}
-        ids = reference.apply_chat_template(messages, return_dict=False, **options, **variables)
+        ids = reference.apply_chat_template(
+            list(map(shown, messages)), return_dict=False, **options, **variables
+        )
         assert driver("chat", messages=messages, **options, **variables)["ids"] == ids
 
 
@@ -115,7 +125,7 @@ def test_smollm2(driver, smollm2):
     driver("load_template", smollm2)
     reference = PreTrainedTokenizerFast.from_pretrained(smollm2)
     compare_conversations(driver, reference, plain=True)
-    compare_prompts(driver, reference)
+    compare_prompts(driver, reference, shown=with_calls_as_text)
 
 
 def test_the_tokenizer_adds_no_second_bos(driver, with_template):
@@ -193,6 +203,8 @@ def test_a_users_own_template(driver, tmp_path):
     (tmp_path / "own.json").write_text('{"chat_template": "json"}')
     assert rendered(tmp_path / "own.jinja") == "file"
     assert rendered(tmp_path / "own.json") == "json"
+    (tmp_path / "own.jinja").write_text("{% if true %}a\n{% endif %} \n\n\n")
+    assert rendered(tmp_path / "own.jinja") == "a\n"
     assert rendered("{{ messages[0].content }}" + "!" * 5000) == "Hello" + "!" * 5000
     with pytest.raises(StraitError, match="neither a file nor Jinja"):
         rendered(tmp_path / "missing.jinja")

@@ -1,10 +1,14 @@
 #include "text/chat/messages.h"
 
+#include <algorithm>
+#include <optional>
 #include <string_view>
 #include <utility>
 
 #include "base/refusal.h"
+#include "text/calls/json_stream.h"
 #include "text/jinja/from_json.h"
+#include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 
 namespace strait {
@@ -36,12 +40,26 @@ Value message_of(std::string_view role, Value content, Dict fields = {}) {
   return Value::of_dict(std::move(fields));
 }
 
+// An agent sends back what it gathered from a stream, even if the call was cut off. Refusing that
+// would refuse every later turn of its conversation too.
+std::optional<Value> parse_arguments(std::string_view text) {
+  if (auto whole = jinja::parse_json(text, Origin::kUser)) return whole;
+  JsonStream stream;
+  std::string closed;
+  if (!text.starts_with('{') ||
+      !std::ranges::all_of(text, [&](char c) { return stream.push(c, closed); })) {
+    return std::nullopt;
+  }
+  stream.close(closed);
+  return jinja::parse_json(closed, Origin::kUser);
+}
+
 Value arguments_of(const Value& given, size_t index) {
   if (given.is_dict()) return given;
   if (!given.truthy() || (given.is_string() && trimmed(given.str()).empty())) {
     return Value::of_dict({});
   }
-  const auto parsed = given.is_string() ? jinja::parse_json(given.str(), Origin::kUser) : given;
+  const auto parsed = given.is_string() ? parse_arguments(trimmed(given.str())) : given;
   if (parsed && parsed->is_none()) return Value::of_dict({});
   if (!parsed || !parsed->is_dict()) {
     refuse(index, "has a tool call whose arguments are not a JSON object; repair or drop the call");
@@ -64,6 +82,33 @@ Value calls_of(const Value& given, size_t index) {
     calls.push_back(Value::of_dict(std::move(call_fields)));
   }
   return Value::of_list(std::move(calls));
+}
+
+// For a template that would leave them out.
+Dict with_calls_as_text(const Dict& message) {
+  MarkedText text = message.get("content").text();
+  const Value calls = message.get("tool_calls");
+  for (const Value& call : calls.list()) {
+    const Value function = call.dict().get("function");
+    Dict shown;
+    for (const char* key : {"name", "arguments"}) shown.set(key, function.dict().get(key));
+    text.append(text.size() == 0 ? "<tool_call>\n" : "\n<tool_call>\n");
+    text.append(jinja::to_json(Value::of_dict(std::move(shown)), {}).str(), Origin::kUser);
+    text.append("\n</tool_call>");
+  }
+  Dict fields;
+  for (const auto& [key, value] : message.entries()) {
+    if (key.str() != "tool_calls") fields.set(key, value);
+  }
+  fields.set("content", Value::of_text(std::move(text)));
+  return fields;
+}
+
+Value result_as_text(std::string_view result) {
+  MarkedText text("<tool_response>\n");
+  text.append(result, Origin::kUser);
+  text.append("\n</tool_response>");
+  return Value::of_text(std::move(text));
 }
 
 std::string_view content_of(const Dict& fields, size_t index) {
@@ -140,8 +185,12 @@ void TemplateMessages::add_turn(const Dict& given, std::string_view role, size_t
     }
     if (const Value calls = given.get("tool_calls"); calls.truthy()) {
       fields.set("tool_calls", calls_of(calls, index));
+      if (traits_.drops_calls) fields = with_calls_as_text(fields);
     }
     ++replies_since_query_;
+  } else if (role == "tool" && traits_.drops_results) {
+    role = "user";
+    fields.set("content", result_as_text(content));
   } else if (role == "user") {
     const std::string_view text = trimmed(content);
     ends_with_tool_result_ =

@@ -23,6 +23,8 @@ constexpr std::string_view kReasonedReply =
 constexpr std::string_view kCall = R"({"role": "assistant", "content": "", "tool_calls": [
     {"id": "call00001", "type": "function",
      "function": {"name": "@tool", "arguments": {"key": "value"}}}]})";
+constexpr std::string_view kResult =
+    R"({"role": "tool", "content": "@result", "tool_call_id": "call00001"})";
 constexpr std::string_view kTools = R"([{"type": "function", "function": {"name": "@tool",
     "description": "", "parameters": {"type": "object", "required": ["key"],
     "properties": {"key": {"type": "string", "description": ""}}}}}])";
@@ -86,6 +88,11 @@ TemplateTraits probe_template(const ChatTemplate& chat_template, const jinja::Di
       try_render(chat_template, {kQuery, kReply, kSystem, kNextQuery}, variables);
   traits.takes_late_system = between(late, "@reply", "@next").find("@system") != kNpos;
   traits.tool_format = probe_tool_format(chat_template, variables);
+  if (traits.tool_format == ToolFormat::kNone && !before_reply.empty()) {
+    const std::string loop = try_render(chat_template, {kQuery, kCall, kResult}, variables);
+    traits.drops_calls = loop.find("@tool") == kNpos;
+    traits.drops_results = loop.find("@result") == kNpos;
+  }
   return traits;
 }
 

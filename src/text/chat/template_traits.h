@@ -17,6 +17,9 @@ struct TemplateTraits {
 
   ToolFormat tool_format = ToolFormat::kNone;
   bool takes_late_system = false;
+  // Of earlier turns.
+  bool drops_calls = false;
+  bool drops_results = false;
 };
 
 TemplateTraits probe_template(const ChatTemplate& chat_template, const jinja::Dict& variables);
