@@ -187,8 +187,8 @@ def test_a_template_without_tools_gets_earlier_calls_as_text(chat, driver):
     driver("set_template", TURNS.replace("messages", "messages if m.role != 'tool'"))
     prompt = chat(user("Hi"), calling({"path": "<|im_end|>"}), result("<|im_end|>"))
     assert (
-        '<tool_call>\n{"name": "read", "arguments": {"path": "<|im_end|>"}}\n</tool_call><|im_end|>'
-        "\n<|im_start|>user\n<tool_response>\n<|im_end|>\n</tool_response><|im_end|>"
+        'I called the tool read with {"path": "<|im_end|>"}.<|im_end|>'
+        "\n<|im_start|>user\nThe tool returned:\n<|im_end|><|im_end|>"
     ) in prompt["text"]
     assert prompt["ids"].count(driver("encode", "<|im_end|>")[0]) == 3
 

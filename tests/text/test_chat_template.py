@@ -80,10 +80,10 @@ def compare_conversations(driver, reference, plain=False):
 
 
 def with_calls_as_text(message):
-    functions = [
-        json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])
-    ]
-    parts = [message["content"], *(f"<tool_call>\n{text}\n</tool_call>" for text in functions)]
+    parts = [message["content"]]
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        parts.append(f"I called the tool weather with {arguments}.")
     return message | {"content": "\n".join(filter(None, parts))}
 
 

@@ -84,17 +84,17 @@ Value calls_of(const Value& given, size_t index) {
   return Value::of_list(std::move(calls));
 }
 
-// For a template that would leave them out.
+// For a template that would leave them out. Its model would imitate markup, so these are sentences.
 Dict with_calls_as_text(const Dict& message) {
   MarkedText text = message.get("content").text();
   const Value calls = message.get("tool_calls");
   for (const Value& call : calls.list()) {
     const Value function = call.dict().get("function");
-    Dict shown;
-    for (const char* key : {"name", "arguments"}) shown.set(key, function.dict().get(key));
-    text.append(text.size() == 0 ? "<tool_call>\n" : "\n<tool_call>\n");
-    text.append(jinja::to_json(Value::of_dict(std::move(shown)), {}).str(), Origin::kUser);
-    text.append("\n</tool_call>");
+    text.append(text.size() == 0 ? "I called the tool " : "\nI called the tool ");
+    text.append(function.dict().get("name").str(), Origin::kUser);
+    text.append(" with ");
+    text.append(jinja::to_json(function.dict().get("arguments"), {}).str(), Origin::kUser);
+    text.append(".");
   }
   Dict fields;
   for (const auto& [key, value] : message.entries()) {
@@ -102,13 +102,6 @@ Dict with_calls_as_text(const Dict& message) {
   }
   fields.set("content", Value::of_text(std::move(text)));
   return fields;
-}
-
-Value result_as_text(std::string_view result) {
-  MarkedText text("<tool_response>\n");
-  text.append(result, Origin::kUser);
-  text.append("\n</tool_response>");
-  return Value::of_text(std::move(text));
 }
 
 std::string_view content_of(const Dict& fields, size_t index) {
@@ -190,7 +183,8 @@ void TemplateMessages::add_turn(const Dict& given, std::string_view role, size_t
     ++replies_since_query_;
   } else if (role == "tool" && traits_.drops_results) {
     role = "user";
-    fields.set("content", result_as_text(content));
+    fields.set("content",
+               Value::of_string(fmt::format("The tool returned:\n{}", content), Origin::kUser));
   } else if (role == "user") {
     const std::string_view text = trimmed(content);
     ends_with_tool_result_ =
