@@ -15,6 +15,7 @@ namespace {
 std::vector<models::Named> small_models() {
   return {{"dense_hybrid", miniature(models::qwen3_5_0_8b())},
           {"moe_hybrid", miniature(models::qwen3_6_35b_a3b())},
+          {"flash_next", miniature(models::qwen3_8_flash_next())},
           {"attention_only", miniature(models::smollm2_135m())}};
 }
 

@@ -17,6 +17,11 @@ inline ModelConfig miniature(const ModelConfig& released) {
   config.moe.experts = 8;
   config.moe.chosen = 2;
   config.moe.width = config.moe.shared_width = 32;
+  config.streams.rank = 32;
+  config.indexer.budget = 24;  // so that most requests drop blocks
+  config.ple.heads_per_order = 2;
+  config.ple.width = 64;
+  config.ple.end_token = 5;
   return config;
 }
 

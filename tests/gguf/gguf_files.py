@@ -47,6 +47,32 @@ _MODULES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
+    **{
+        f"{site}.{module}": f"{stored_site}_{stored}"
+        for site, stored_site in {
+            "attn_hyper_connection": "hc_attn",
+            "mlp_hyper_connection": "hc_ffn",
+            "hyper_connection_mixer": "output_hc",
+        }.items()
+        for module, stored in {
+            "hc_norm": "norm",
+            "input_mix_weight_down": "down",
+            "input_mix_weight_up": "up",
+            "block_inject_weight": "inject",
+        }.items()
+    },
+    "self_attn.indexer.index_qk_proj": "indexer.qk_proj",
+    **{f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"},
+    **{f"ple.{part}_proj": f"ple_{part}" for part in ["key", "value"]},
+    **{f"ple.{part}": f"ple_{part}" for part in ["norm_key", "norm_query", "norm_conv", "conv1d"]},
+}
+TABLE = "per_layer_token_embd.weight"
+
+# The n-gram hash's tensors become keys.
+_CONSTANTS = {
+    "layer_multipliers": "*.ple.layer_multipliers",
+    "ngram_heads_offsets": "*.ple.head_offsets",
+    "ngram_heads_vocab_sizes": "*.ple.head_vocab_sizes",
 }
 
 
@@ -90,7 +116,11 @@ class Gguf:
             writer.add_custom_alignment(keys.pop("general.alignment"))
         for key, value in keys.items():
             name = key.replace("*", architecture)
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            types = gguf.GGUFValueType
+            if isinstance(value, np.ndarray):
+                writer.add_key_value(name, value.tolist(), types.ARRAY, types.UINT64)
+            else:
+                writer.add_key_value(name, value, types.get_type(value))
         for name, (array, kind) in self.tensors.items():
             writer.add_tensor(name, np.ascontiguousarray(array), raw_dtype=Type[kind])
         writer.write_header_to_file()
@@ -134,12 +164,25 @@ def config_keys(config):
         "ssm.state_size": "linear_key_head_dim",
         "ssm.group_count": "linear_num_key_heads",
         "ssm.time_step_rank": "linear_num_value_heads",
+        "hyper_connection.count": "hc_count",
+        "hyper_connection.low_rank": "hc_lowrank",
+        "attention.indexer.head_count": "indexer_n_heads",
+        "attention.indexer.key_length": "indexer_head_dim",
+        "attention.indexer.top_k": "indexer_budget",
+        "ple.ngram_size": "ngram_size",
+        "ple.heads_per_ngram": "heads_per_ngram",
+        "ple.conv_kernel": "ple_conv_kernel_size",
     }.items():
         if source in config:
             keys[f"*.{key}"] = config[source]
     if heads := config.get("linear_num_value_heads"):
         keys["*.ssm.inner_size"] = heads * config["linear_value_head_dim"]
         keys["*.attention.recurrent_layers"] = ["linear" in kind for kind in config["layer_types"]]
+    if ratio := config.get("indexer_compress_ratio"):
+        recurrent = keys["*.attention.recurrent_layers"]
+        keys["*.attention.compress_ratios"] = [0 if is_gdn else ratio for is_gdn in recurrent]
+        keys["*.ple.layers"] = [layer - 1 for layer in config["ple_layer_ids"]]
+        keys["*.ple.eos_token_id"] = config["eos_token_id"]
     if rope["rope_type"] in ("linear", "yarn"):
         for key, source in {
             "type": "rope_type",
@@ -164,10 +207,14 @@ def _llama3_divisors(config):
 
 
 def _stored_name(name, hybrid):
+    if "ngram_embedding" in name:
+        return TABLE
     match = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name)
     assert match
     layer, module, ending = match.groups("")
-    stored = _MODULES[module].replace("ffn_norm", "post_attention_norm" if hybrid else "ffn_norm")
+    stored = _MODULES[module]
+    if hybrid and stored == "ffn_norm":
+        stored = "post_attention_norm"
     return (f"blk.{layer}." if layer else "") + stored + ending
 
 
@@ -186,6 +233,9 @@ def _rearrange(name, array, config):
     if module == "ffn_gate_up_exps":
         gate, up = np.split(array, 2, axis=1)
         return {name.replace("gate_up", "gate"): gate, name.replace("gate_up", "up"): up}
+    if module == "qk_proj":
+        q, k = np.split(array, [len(array) - config["indexer_head_dim"]])
+        return {name.replace("qk", "q"): q, name.replace("qk", "k"): k}
     if module == "ssm_in":
         heads = array.reshape(key_heads, -1, array.shape[-1])
         cuts = [key_size, 2 * key_size, key_size + heads.shape[1] // 2]
@@ -196,7 +246,7 @@ def _rearrange(name, array, config):
         }
     if config["model_type"] == "llama" and module in ("attn_q", "attn_k"):
         array = swap(array, len(array) // config["head_dim"], 2, config["head_dim"] // 2)
-    if config["model_type"].startswith("qwen3_5"):
+    if config["model_type"].startswith(("qwen3_5", "qwen4")):
         if module in ("attn_qkv", "ssm_conv1d"):
             qk, v = np.split(array, [2 * key_heads * key_size])
             array = np.concatenate([qk, take_turns(v)])
@@ -246,9 +296,12 @@ def convert(folder, types=None):
     rng = np.random.default_rng(0)
     weights = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
+        if key := _CONSTANTS.get(name.split(".")[-1]):
+            file.keys[key], weights[name] = tensor.numpy().copy(), tensor
+            continue
         flat = tensor.float().numpy().ravel().copy()
         stored = _stored_name(name, hybrid)
-        offset = hybrid and stored.endswith("norm.weight") and "ssm_norm" not in stored
+        offset = hybrid and "_norm" in stored and "ssm_norm" not in stored
         places = np.arange(flat.size).reshape(tensor.shape)
         for part, picked in _rearrange(stored, places, config).items():
             if part.endswith("ssm_a"):

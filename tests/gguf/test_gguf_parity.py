@@ -50,6 +50,20 @@ Q4_K_M = {
     "ssm_alpha": "F32",
     "": "Q4_K",
 }
+WIDE_FLASH = WIDE_MOE | {
+    "moe_intermediate_size": 128,
+    "hc_lowrank": 64,
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 640,
+}
+UD_Q4_K_XL = {
+    "ffn_(gate|up)_exps": "Q4_K",
+    "ffn_down_exps": "Q5_1",
+    "per_layer": "IQ4_NL",
+    "indexer.._proj": "BF16",
+    "inject": "F32",
+    "": "Q8_0",
+}
 # Two layers have fourteen matrices, one for each type.
 EVERY_TYPE = {
     rf"blk\.{i // 7}\.{module}\.weight": kind
@@ -65,6 +79,7 @@ EVERY_TYPE = {
 ON_EVERY_DEVICE = {
     "qwen35-q4_k_m": (RandomModel("qwen3_5", WIDE_DENSE), Q4_K_M),
     "qwen35moe-q4_k_m": (RandomModel("qwen3_5_moe", WIDE_MOE), Q4_K_M),
+    "qwen4exp-ud_q4_k_xl": (RandomModel("qwen4_exp", WIDE_FLASH), UD_Q4_K_XL),
     "llama-every_type": (
         RandomModel("llama", WIDE_DENSE | {"num_hidden_layers": 2}),
         EVERY_TYPE | {"": "Q8_0"},

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,9 +35,12 @@ RAGGED = RandomModel(
     {"hidden_size": 160, "moe_intermediate_size": 160, "num_experts": 4},
     fused_experts=False,
 )
+STREAMS = {"hc_lowrank": 64, "indexer_head_dim": 128, "ple_layer_ids": [1], "ple_embed_dim": 640}
+FLASH = RandomModel("qwen4_exp", WIDTHS | EXPERTS | STREAMS, nested=True, fused_experts=False)
 
 MIXERS = r".*\.([qkvo]_proj|in_proj_qkvz?|in_proj_z|out_proj)$"
 MLPS = r".*\.(gate|up|down)_proj$"
+ROUTED = r".*\.experts\."
 PROJECTIONS = f"{MIXERS}|{MLPS}"
 KEPT = ["lm_head", "in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate"]
 
@@ -50,6 +53,7 @@ class Release:
     options: tuple[str, ...] = ()  # if there are any, Strait gets the floats and quantises them
     files: dict = field(default_factory=dict)  # more JSON files
     extra: dict = field(default_factory=dict)  # more tensors
+    fp8_table: bool = False
 
     def writer(self, module):
         return next((w for pattern, w in self.writers.items() if re.match(pattern, module)), None)
@@ -68,6 +72,8 @@ class Release:
                 del stored[name]
                 stored |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
                 is_fp8[module] = "weight" in parts and parts["weight"].dtype == writers.E4M3
+        if self.fp8_table:
+            narrow_table(stored, exact)
         for name, tensors in ("stored", stored), ("exact", exact):
             (folder / name).mkdir()
             shutil.copy(floats / "config.json", folder / name)
@@ -78,6 +84,16 @@ class Release:
         for name, contents in self.files.items():
             (folder / "stored" / name).write_text(json.dumps(contents))
         return is_fp8
+
+
+def narrow_table(stored, exact):
+    """Makes the shards of the n-gram table FP8, with one scale for all."""
+    shards = [name for name in exact if ".ngram_embedding." in name]
+    scale = max(exact[name].abs().max() for name in shards).reshape(1) / 448
+    stored[shards[0].split("shard_")[0] + "weight_scale"] = scale
+    for name in shards:
+        stored[name] = writers.to_e4m3(exact[name].float() / scale)
+        exact[name] = stored[name].float() * scale
 
 
 def save_shards(tensors, folder):
@@ -116,6 +132,35 @@ def _nvidia():
     )
 
 
+def _nvidia_flash():
+    """The structure of nvidia/Qwen3.8-Flash-Next-NVFP4."""
+    layer = "model.language_model.layers"
+    layers = {f"{layer}.{index}.mlp.experts": {"quant_algo": "NVFP4"} for index in range(3)}
+    layers[f"{layer}.0.ple.ple_embedding.ngram_embedding"] = {"quant_algo": "FP8"}
+    layers["mtp.layers.0.mlp.experts"] = {"quant_algo": "FP8_BLOCK_SCALES"}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    return Release(
+        FLASH, {ROUTED: writers.nvfp4}, config | {"quantized_layers": layers}, fp8_table=True
+    )
+
+
+BESIDE_EXPERTS = ["lm_head", "*_attn.*", "*hyper_connection*", "*.ple.*", "*shared_expert*"]
+
+
+def _qwen_fp8_flash():
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config["modules_to_not_convert"] = BESIDE_EXPERTS
+    config["modules_to_convert"] = ["ple.ple_embedding.ngram_embedding"]
+    return Release(FLASH, {ROUTED: writers.fp8_blocks}, config, fp8_table=True)
+
+
+def _plain_nvfp4_flash():
+    """Its recipe says nothing of the table."""
+    model = replace(FLASH, config=FLASH.config | {"ple_embedding_dtype": "float8_e4m3fn"})
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": BESIDE_EXPERTS}
+    return Release(model, {ROUTED: writers.nvfp4}, config, fp8_table=True)
+
+
 def _qwen_fp8(model):
     config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     write = partial(writers.fp8_blocks, dtype=torch.bfloat16)
@@ -135,7 +180,7 @@ def _qwen_gptq():
     dynamic = ["lm_head", "model.language_model.embed_tokens", "-:.*attn.*", "-:.*shared_expert.*"]
     config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
     config["dynamic"] = {key: {} for key in dynamic}
-    return Release(MOE, {r".*\.experts\.": partial(writers.gptq, version=2)}, config)
+    return Release(MOE, {ROUTED: partial(writers.gptq, version=2)}, config)
 
 
 def _auto_round(model, packing, write):
@@ -197,6 +242,8 @@ HEAD_TOO = f"{MIXERS}|lm_head"
 ON_EVERY_DEVICE = {
     "nvidia-moe": _nvidia(),
     "qwen_fp8-moe": _qwen_fp8(MOE),
+    "nvidia-flash": _nvidia_flash(),
+    "qwen_fp8-flash": _qwen_fp8_flash(),
     "gptq-moe": _gptq(MOE, 128, True, 1),
     "awq_g64-dense": _awq(DENSE, 64),
     "channel_fp8_and_int4-dense": _compressed(
@@ -214,6 +261,12 @@ ON_THE_CPU = {
     "qwen_fp8-ragged": _qwen_fp8(RAGGED),
     "on_load_fp8-ragged": Release(
         RAGGED, {PROJECTIONS: writers.fp8_blocks}, options=("--quantization", "fp8")
+    ),
+    "plain_nvfp4-flash": _plain_nvfp4_flash(),
+    "on_load_q8_0-flash": Release(
+        FLASH,
+        {r"(?!.*(indexer|visual)).*(_proj|in_proj_.*|embed_tokens|lm_head)$": writers.q8_0},
+        options=("--quantization", "q8_0"),
     ),
     "gptq_v2_g32-dense": _gptq(DENSE, 32, False, 2),
     "gptq_channel-zero_bias-dense": _gptq(

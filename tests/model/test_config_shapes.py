@@ -9,6 +9,17 @@ import torch
 from random_models import FAMILIES
 from transformers import AutoConfig, AutoModelForCausalLM
 
+WITHOUT_DEFAULTS = {
+    "model_type": "qwen4_exp_text",
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1, 3],
+    "eos_token_id": 0,
+}
+
 
 def check_parameter_count(bin_dir, path):
     command = [bin_dir / "strait", "inspect", path, "--json", "--device", "cpu"]
@@ -17,7 +28,7 @@ def check_parameter_count(bin_dir, path):
     counted = sum(
         math.prod(value["shape"])
         for value in json.loads(result.stdout)["values"]
-        if value["kind"] == "weight" and value["name"] != "rotary_frequencies"
+        if value["kind"] in ("weight", "mapped") and value["name"] != "rotary_frequencies"
     )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path).get_text_config())
@@ -27,7 +38,8 @@ def check_parameter_count(bin_dir, path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_have_the_defaults_of_transformers(bin_dir, tmp_path, family):
     path = tmp_path / "config.json"
-    path.write_text(json.dumps({"model_type": family}))
+    keys = WITHOUT_DEFAULTS if family == "qwen4_exp" else {}
+    path.write_text(json.dumps({"model_type": family} | keys))
     check_parameter_count(bin_dir, path)
 
 
@@ -41,6 +53,7 @@ def test_absent_keys_have_the_defaults_of_transformers(bin_dir, tmp_path, family
         "Qwen3.6-27B",
         "Qwen3.6-35B-A3B",
         "Qwen3.8-2.4T-A95B",
+        "Qwen3.8-Flash-Next",
     ],
 )
 def test_published_config(bin_dir, shared_dir, name):

@@ -86,10 +86,11 @@ def test_the_config_alone_predicts_the_stored_formats(published, inspect_values,
         values = inspect_values(
             published(name)[1], "--device", "cpu", *RELEASES[name].options, *options
         )
-        return {value["name"]: value["format"] for value in values if value["kind"] == "weight"}
+        spelled_by = {"weight": "format", "mapped": "dtype"}
+        return {v["name"]: v[spelled_by[v["kind"]]] for v in values if v["kind"] in spelled_by}
 
     stored = weights()
-    assert set(stored.values()) != {"float"}
+    assert set(stored.values()) - {"float", "bf16"}
     assert weights("--load-format", "dummy") == stored
 
 

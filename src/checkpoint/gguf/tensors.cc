@@ -340,6 +340,7 @@ class Source final : public TensorSource {
 
   std::vector<std::string> names() const override {
     std::vector<std::string> names;
+    names.reserve(found_.views.size());
     for (const auto& [name, view] : found_.views) names.push_back(name);
     return names;
   }
