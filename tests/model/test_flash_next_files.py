@@ -125,3 +125,17 @@ def test_a_table_larger_than_memory_runs_with_a_notice(strait, folder):
     assert described["fits"]
     assert described["memory"]["mapped"] > memory > described["memory"]["total"]
     assert "mapped from its files" in strait.out("inspect", folder)
+
+
+def test_the_nvfp4_release_fits_an_h200_and_no_h100(strait, shared_dir, tmp_path):
+    config = json.loads((shared_dir / "configs" / "Qwen3.8-Flash-Next.json").read_text())
+    layers = {f"model.layers.{i}.mlp.experts": {"quant_algo": "NVFP4"} for i in range(48)}
+    layers[TABLE] = {"quant_algo": "FP8"}
+    config["quantization_config"] = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = "inspect", tmp_path, "--device", "cuda", "--memory"
+
+    roomy = strait.json(*command, 139)
+    assert roomy["fits"] and roomy["limits"]["context"] == 262144
+    assert roomy["memory"]["mapped"] == 320_001_536 * 160
+    assert "does not fit: it needs" in strait.out(*command, 78)

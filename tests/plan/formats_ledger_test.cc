@@ -20,18 +20,12 @@ constexpr StepShape kLongAndShort{
     .short_sequences = 2, .short_rows = 2, .long_sequences = 1, .long_rows = 512, .outputs = 3};
 constexpr std::array kShapes = {kOneRow, kManyShort, kLongAndShort};
 
-std::vector<LedgerEntry> ending_in(const Ledger& ledger, std::string_view ending) {
-  std::vector<LedgerEntry> entries = ledger.entries;
-  std::erase_if(entries, [&](const LedgerEntry& entry) { return !entry.name.ends_with(ending); });
-  return entries;
-}
-
 // What passes between ops or outlives the step, less the quantised copies that feed products.
 std::map<std::string, DType> value_dtypes(const Schedule& schedule, const StepShape& shape) {
   std::map<std::string, DType> dtypes;
   for (const LedgerEntry& entry : make_ledger(schedule, shape).entries) {
-    if (entry.kind == "weight" || entry.kind == "scratch" || entry.kind == "narrow" ||
-        entry.reason == WideReason::kQuantisationScales) {
+    if (entry.kind == "weight" || entry.kind == "mapped" || entry.kind == "scratch" ||
+        entry.kind == "narrow" || entry.reason == WideReason::kQuantisationScales) {
       continue;
     }
     dtypes[entry.name] = entry.dtype;
@@ -118,15 +112,41 @@ TEST_P(FormatsLedger, TheGatedNormWritesFp8ForAW8A8Projection) {
   }
 }
 
-TEST_P(FormatsLedger, EveryFormatHasTheActivationDtypesOfBf16) {
-  for (const FormatInfo& format : std::span(kFormats).subspan(1)) {
-    SCOPED_TRACE(format.name);
+class EveryFormat : public FormatsLedger {
+ protected:
+  Schedule schedule_in(const FormatInfo& format) const {
     ModelConfig quantised = model();
     quantised.recipe = named_recipe(format.name == "fp8" ? "fp8_channel" : format.name);
-    const Schedule schedule = schedule_of(quantised, device());
-    const char* matrix = config().moe.experts > 0 ? "experts.down_proj" : "down_proj.weight";
+    return schedule_of(quantised, device());
+  }
+};
+
+TEST_P(EveryFormat, HasTheActivationDtypesOfBf16) {
+  for (const FormatInfo& format : std::span(kFormats).subspan(1)) {
+    SCOPED_TRACE(format.name);
+    const Schedule schedule = schedule_in(format);
+    const char* matrix = config().moe.experts > 0 ? "experts.gate_up_proj" : "down_proj.weight";
     EXPECT_EQ(name_of(ending_in(make_ledger(schedule, kOneRow), matrix).at(0).format), format.name);
     expect_the_dtypes_of_bf16(schedule);
+  }
+}
+
+TEST_P(EveryFormat, MovesTheQueryAndItsGateAsBf16) {
+  const int64_t row_bytes = int64_t{config().attention.heads} * 256 * 2;
+  for (const FormatInfo& format : std::span(kFormats).subspan(1)) {
+    const Schedule schedule = schedule_in(format);
+    for (const StepShape& shape : kShapes) {
+      SCOPED_TRACE(testing::Message() << format.name << " in " << shape.rows() << " rows");
+      const Ledger ledger = make_ledger(schedule, shape);
+      EXPECT_EQ(name_of(ending_in(ledger, "v_proj.weight").at(0).format), format.name);
+      for (const char* name : {"attn.q", "attn.gate"}) {
+        const std::vector<LedgerEntry> entries = ending_in(ledger, name);
+        ASSERT_EQ(entries.size(), 1) << name;
+        EXPECT_EQ(entries[0].dtype, DType::kBF16) << name;
+        EXPECT_LE(entries[0].bytes_written, shape.rows() * row_bytes) << name;
+        EXPECT_LE(entries[0].bytes_read, shape.rows() * row_bytes) << name;
+      }
+    }
   }
 }
 
@@ -163,6 +183,11 @@ TEST_P(FormatsLedger, AnFp8CacheHalvesThePagesAndChangesNothingElse) {
 INSTANTIATE_TEST_SUITE_P(, FormatsLedger,
                          RealSchedule::of({{"Qwen3.6-27B", models::qwen3_6_27b()},
                                            {"Qwen3.6-35B-A3B", models::qwen3_6_35b_a3b()}}),
+                         RealSchedule::name);
+INSTANTIATE_TEST_SUITE_P(, EveryFormat,
+                         RealSchedule::of({{"Qwen3.6-27B", models::qwen3_6_27b()},
+                                           {"Qwen3.6-35B-A3B", models::qwen3_6_35b_a3b()},
+                                           {"Qwen3.8-Flash-Next", models::qwen3_8_flash_next()}}),
                          RealSchedule::name);
 
 }  // namespace

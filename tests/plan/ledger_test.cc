@@ -47,6 +47,12 @@ WideValues allowed_f32(Device device) {
         {"attn.core_partials", WideReason::kSplitSums},
         // The sampler's working copy.
         {"logits_penalised", WideReason::kLogits},
+        // In bf16 the blocks at the cut would tie.
+        {"indexer.blocks_scores", WideReason::kIndexerScores},
+        // Accumulators that pass between the blocks which share the streams.
+        {"mixer.down_partials", WideReason::kSplitSums},
+        {"ffn.down_partials", WideReason::kSplitSums},
+        {"head.down_partials", WideReason::kSplitSums},
     });
   } else {
     allowed.insert({
@@ -56,6 +62,8 @@ WideValues allowed_f32(Device device) {
         {"attn.core.parts", WideReason::kSplitSums},
         // The sampler's working copy.
         {"logits.scores", WideReason::kLogits},
+        // In bf16 the blocks at the cut would tie.
+        {"indexer.blocks.scores", WideReason::kIndexerScores},
         // What any kernel has widened and summed so far, in a tile that stays in a core's cache.
         {"*.operands", WideReason::kThreadTile},
         {"*.sums", WideReason::kThreadTile},
@@ -160,6 +168,10 @@ TEST_P(HybridLedger, DecodesWithOneFusedKernelBehindOneProjection) {
 TEST_P(HybridLedger, KeepsTheStoredDtypeOfTheGatedNormsWeight) {
   ModelConfig separate = config();
   separate.gdn.packed = false;
+  // A fake checkpoint has neither streams nor an indexer.
+  separate.streams = {};
+  separate.indexer = {};
+  for (LayerConfig& layer : separate.layers) layer.ple = false;
   for (const DType stored : {DType::kBF16, DType::kF32}) {
     FakeCheckpoint checkpoint(separate);
     checkpoint.set_dtype("linear_attn.norm", stored);
@@ -201,7 +213,9 @@ TEST_P(EveryLedger, HasNoF32ValueBeyondTheList) {
   WideValues expected = allowed_f32(device());
   std::erase_if(expected, [&](const auto& value) {
     return (value.first.starts_with("gdn.") && count_layers(config(), Mixer::kGdn) == 0) ||
-           (value.first.starts_with("moe.") && config().moe.experts == 0);
+           (value.first.starts_with("moe.") && config().moe.experts == 0) ||
+           (value.first.starts_with("indexer.") && config().indexer.heads == 0) ||
+           (value.first.ends_with(".down_partials") && config().streams.count == 1);
   });
   const Schedule schedule = schedule_of(config(), device());
   WideValues found;
@@ -232,6 +246,8 @@ TEST_P(EveryLedger, AddsUpToTheSchedulesMemory) {
       traffic += entry.bytes_read + entry.bytes_written;
       if (entry.kind == "weight") {
         listed.weights += entry.bytes_allocated;
+      } else if (entry.kind == "mapped") {
+        ASSERT_EQ(entry.bytes_allocated, 0) << entry.name;
       } else if (entry.kind == "kv" || entry.kind == "state") {
         listed.cache += round_up(entry.bytes_allocated, kBufferAlignment);
       } else {

@@ -46,12 +46,19 @@ constexpr int64_t kCpuOverhead = 16 * kMiB;
 // loaded before the measurement.
 constexpr int64_t kCudaOverhead = 32 * kMiB;
 
+// Flash-Next keeps its table of 102 GB, which must take no room.
+std::vector<ModelConfig> families() {
+  return {models::qwen3_6_35b_a3b(), models::qwen3_8_flash_next()};
+}
+
 // At scale 16 each of the three blocks is far larger than the overhead allowed.
-Schedule schedule_at(int scale, Device device) {
-  ModelConfig config = models::shallow(models::qwen3_6_35b_a3b());
+Schedule schedule_at(const ModelConfig& released, int scale, Device device) {
+  ModelConfig config = models::shallow(released);
+  config.ple.end_token = 0;
   config.vocabulary = 1000 * scale;
-  config.hidden_size = 256;
+  config.hidden_size = config.moe.width = 256;
   config.moe.experts = 8 * scale;
+  config.moe.chosen = 8;
   const Limits limits{.rows = 256 * scale,
                       .sequences = 12,
                       .outputs = 24,
@@ -96,8 +103,8 @@ int64_t process_bytes(const std::string& field) {
 // model.
 template <class Measure>
 void expect_true_memory(Device device, int64_t overhead, Measure used_bytes) {
-  const auto excess_at = [&](int scale) {
-    const Schedule schedule = schedule_at(scale, device);
+  const auto excess_at = [&](const ModelConfig& model, int scale) {
+    const Schedule schedule = schedule_at(model, scale, device);
     const std::vector<Step> steps = one_step_of_each_kind(schedule);
     const int64_t before = used_bytes();
     const auto backend = make_backend(schedule, nullptr);
@@ -105,11 +112,13 @@ void expect_true_memory(Device device, int64_t overhead, Measure used_bytes) {
     run(*backend, steps);
     return used_bytes() - before - schedule.memory.total();
   };
-  excess_at(1);  // for what a process sets up only once
-  for (const int scale : {1, 16}) {
-    const int64_t excess = excess_at(scale);
-    EXPECT_GE(excess, -2 * kMiB) << "scale " << scale;
-    EXPECT_LE(excess, overhead) << "scale " << scale;
+  for (const ModelConfig& model : families()) {
+    excess_at(model, 1);  // for what a process sets up only once
+    for (const int scale : {1, 16}) {
+      const int64_t excess = excess_at(model, scale);
+      EXPECT_GE(excess, -2 * kMiB) << model.architecture << " at scale " << scale;
+      EXPECT_LE(excess, overhead) << model.architecture << " at scale " << scale;
+    }
   }
 }
 
@@ -122,13 +131,15 @@ TEST(CpuMemory, TouchesWhatTheScheduleSays) {
 }
 
 TEST(CpuMemory, AStepAllocatesNothing) {
-  const Schedule schedule = schedule_at(1, Device::kCpu);
-  const std::vector<Step> steps = one_step_of_each_kind(schedule);
-  const auto backend = make_backend(schedule, nullptr);
-  const int64_t before = allocations;
-  run(*backend, steps);
-  EXPECT_EQ(allocations - before, 0);
-  EXPECT_GT(before, 0) << "the count works";
+  for (const ModelConfig& model : families()) {
+    const Schedule schedule = schedule_at(model, 1, Device::kCpu);
+    const std::vector<Step> steps = one_step_of_each_kind(schedule);
+    const auto backend = make_backend(schedule, nullptr);
+    const int64_t before = allocations;
+    run(*backend, steps);
+    EXPECT_EQ(allocations - before, 0) << model.architecture;
+    EXPECT_GT(before, 0) << "the count works";
+  }
 }
 
 // No other process may use the GPU meanwhile.

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "model/model.h"
+#include "plan/ledger.h"
 #include "plan/schedule.h"
 #include "support/real_models.h"
 
@@ -29,6 +30,12 @@ inline Schedule schedule_of(const ModelConfig& config, Device device, Keep keep 
                             DType dtype = DType::kBF16, const TensorSource* source = nullptr) {
   return make_schedule(record_model(config, source, dtype, kServingLimits.drafts),
                        {device, kServingLimits, /*threads=*/4, keep});
+}
+
+inline std::vector<LedgerEntry> ending_in(const Ledger& ledger, std::string_view ending) {
+  std::vector<LedgerEntry> entries = ledger.entries;
+  std::erase_if(entries, [&](const LedgerEntry& entry) { return !entry.name.ends_with(ending); });
+  return entries;
 }
 
 // A test of a released model's schedule for a device, which need not be present.

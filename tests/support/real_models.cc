@@ -127,7 +127,7 @@ std::vector<Named> all() {
           {"Qwen3.6-35B-A3B", qwen3_6_35b_a3b()},   {"Qwen3.8-2.4T-A95B", qwen3_8_2_4t()},
           {"Qwen3-Next-80B-A3B", qwen3_next_80b()}, {"Qwen3-0.6B", qwen3_0_6b()},
           {"Qwen3-30B-A3B", qwen3_30b_a3b()},       {"Qwen2.5-0.5B", qwen2_5_0_5b()},
-          {"SmolLM2-135M", smollm2_135m()}};
+          {"SmolLM2-135M", smollm2_135m()},         {"Qwen3.8-Flash-Next", qwen3_8_flash_next()}};
 }
 
 ModelConfig shallow(ModelConfig config) {
