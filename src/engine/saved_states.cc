@@ -55,8 +55,12 @@ int32_t SavedStates::choose_victim(const SavedState* rival, bool to_free_slot) {
   if (lowest == order_.end()) return kNoSlot;
   const int64_t rank = lowest->first.first;
   const int64_t losing_rank = rival != nullptr ? std::min(rank, rank_of(*rival)) : rank;
-  level_ = std::max(level_, losing_rank);
-  return losing_rank == rank ? lowest->second : kNoSlot;
+  // Abandoned conversations must not keep a new one out, so only the last state can refuse a tip.
+  // If a whole conversation has to go for it, those as old are as good as gone.
+  const bool insists = rival != nullptr && rival->role == StateRole::kTip && count() > 1;
+  const bool ends_one = insists && entries_[lowest->second].state.role == StateRole::kTip;
+  level_ = std::max(level_, ends_one ? rank : losing_rank);
+  return insists || losing_rank == rank ? lowest->second : kNoSlot;
 }
 
 }  // namespace strait

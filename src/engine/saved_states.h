@@ -47,7 +47,8 @@ class SavedStates {
   void remove(int32_t slot);
 
   // The slot of the lowest state that can go, or kNoSlot. With a `rival`, it is also kNoSlot if
-  // that would rank lower still. One that this step copies from can go, but does not free its slot.
+  // that would rank lower still and is no tip. One that this step copies from can go, but does not
+  // free its slot.
   int32_t choose_victim(const SavedState* rival, bool to_free_slot);
 
  private:

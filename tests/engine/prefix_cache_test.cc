@@ -198,6 +198,14 @@ TEST(PrefixCache, AnAbandonedChatGivesWayInTheEnd) {
   EXPECT_EQ(cached_tokens(engine, parting_at(text(200, 1), 198)), 196);
 }
 
+TEST(PrefixCache, ANewChatGetsInAmongLongerAbandonedOnes) {
+  SimulatedEngine engine(kLimits, with_states(4), 2);
+  for (int i = 1; i <= 4; ++i) take_turn(engine, text(2000, i), {1996}, 1);
+  const Tokens chat = take_turn(engine, text(200), {100, 196});
+  EXPECT_EQ(cached_tokens(engine, parting_at(chat, 229)), 229);
+  EXPECT_EQ(cached_tokens(engine, parting_at(chat, 198)), 196);
+}
+
 TEST(PrefixCache, SpareStatesGoFirstAndEvictNothingBetter) {
   SimulatedEngine engine(kLimits, with_states(3), 2);
   take_turn(engine, text(100, 1), {96, 98, 100}, 1);
