@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(kSelectThreads, 1)
     own = {own.x + (both & 0xFFFF), own.y + (both >> 16)};
   });
   own = {reduce_lanes(own.x, Sum{}), reduce_lanes(own.y, Sum{})};
-  if (lane_id() == 0) of_warps[warp_id()] = own;
+  if (lane_id() == 0) of_warps[threadIdx.x / kWarp] = own;
   __syncthreads();
   const int2 earlier = lane_id() < threadIdx.x / kWarp ? of_warps[lane_id()] : int2{};
   int2 before{reduce_lanes(earlier.x, Sum{}), reduce_lanes(earlier.y, Sum{})};
