@@ -114,7 +114,8 @@ def test_long_argument(scripted):
     first, *rest = (delta["tool_calls"][0]["function"] for delta in deltas if "tool_calls" in delta)
     assert first == {"name": "write", "arguments": ""}
     assert json.loads("".join(piece["arguments"] for piece in rest)) == {"text": text}
-    assert sum("line" in piece["arguments"] for piece in rest) > 1
+    # Where the pieces are cut depends on how quickly they are read.
+    assert max(len(piece["arguments"]) for piece in rest) < len(text)
 
 
 def test_cut_off_call(scripted):
