@@ -4,10 +4,8 @@
 
 namespace strait {
 
-struct EngineLoad {
-  int running = 0;
-  int waiting = 0;
-  double cache_usage = 0;     // the share of pages that running requests hold
+struct SchedulerCounts {
+  int64_t prefill_rows = 0;
   int64_t prompt_tokens = 0;  // of the requests that have started
   int64_t cached_tokens = 0;  // among them
   int64_t reply_tokens = 0;
@@ -15,6 +13,12 @@ struct EngineLoad {
   int64_t draft_rounds = 0;
   int64_t drafts = 0;
   int64_t accepted_drafts = 0;
+};
+
+struct EngineLoad : SchedulerCounts {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;  // the share of pages that running requests hold
 };
 
 }  // namespace strait

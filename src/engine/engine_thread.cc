@@ -167,13 +167,9 @@ void EngineThread::forget(RequestId id) {
 // The figures go first, so that whoever has read a reply finds it counted.
 void EngineThread::publish() {
   const Scheduler& scheduler = engine_.scheduler();
-  const SchedulerCounts& counts = scheduler.counts();
   {
     const std::scoped_lock lock(mutex_);
-    load_ = {scheduler.running(),   scheduler.waiting(),  scheduler.cache_usage(),
-             counts.prompt_tokens,  counts.cached_tokens, counts.reply_tokens,
-             counts.preemptions,    counts.draft_rounds,  counts.drafts,
-             counts.accepted_drafts};
+    load_ = {scheduler.counts(), scheduler.running(), scheduler.waiting(), scheduler.cache_usage()};
     untaken_ -= std::exchange(taken_, 0);
     queued_.replies -= dequeued_.replies;
     queued_.tokens -= dequeued_.tokens;

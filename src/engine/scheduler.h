@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/cache_accounts.h"
+#include "engine/engine_load.h"
 #include "engine/job.h"
 #include "engine/job_queue.h"
 #include "engine/policy.h"
@@ -19,17 +20,6 @@ namespace strait {
 struct StepSummary {
   StepShape shape;
   int prefill_rows = 0;  // of prompts, and of replies that are computed again
-};
-
-struct SchedulerCounts {
-  int64_t prefill_rows = 0;
-  int64_t prompt_tokens = 0;  // of the requests that have started
-  int64_t cached_tokens = 0;  // among them
-  int64_t reply_tokens = 0;
-  int64_t preemptions = 0;
-  int64_t draft_rounds = 0;
-  int64_t drafts = 0;
-  int64_t accepted_drafts = 0;
 };
 
 // Turns requests into steps, and the steps' results into tokens; docs/scheduling.md has the rules.
