@@ -16,7 +16,15 @@ struct TensorInfo {
   std::vector<int64_t> shape;  // in weights, however the file packs them
   Format format = Format::kFloat;
   bool fp8_input = false;  // the checkpoint asks for W8A8
+
+  // Not 0 if the file scatters each scale's columns over a row, and reading brings them together.
+  // It is a hash of their order, so matrices that have the same one can share an input.
+  uint64_t column_order = 0;
 };
+
+// After a quantised tensor's name, this makes one that only read() knows: an i32 for each column,
+// which says where in the input that column belongs.
+inline constexpr const char* kColumnOrderSuffix = ".column_order";
 
 // A matrix that stays in its file, for a table of which a step needs a few rows. Several threads
 // may use one, and it may outlive its source.

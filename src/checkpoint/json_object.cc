@@ -91,6 +91,11 @@ const json* JsonObject::find(std::string_view key) const {
 
 bool JsonObject::contains(std::string_view key) const { return object_->contains(key); }
 
+bool JsonObject::is_flag(std::string_view key) const {
+  const json* value = find(key);
+  return value && value->is_boolean();
+}
+
 std::vector<std::string> JsonObject::keys() const {
   std::vector<std::string> keys;
   for (const auto& [key, value] : object_->get_ref<const json::object_t&>()) keys.push_back(key);

@@ -27,6 +27,7 @@ class JsonObject {
   JsonObject edited(std::string file, const std::function<void(nlohmann::json&)>& edit) const;
 
   bool contains(std::string_view key) const;  // even as null
+  bool is_flag(std::string_view key) const;
   std::vector<std::string> keys() const;
 
   std::optional<JsonObject> object(std::string_view key) const;

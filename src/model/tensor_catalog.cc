@@ -111,7 +111,9 @@ bool TensorCatalog::differ(const std::string& first, const std::string& second) 
   if (!stores(first) || !stores(second)) return false;
   const TensorInfo& a = *source_->find(stored_name(first));
   const TensorInfo& b = *source_->find(stored_name(second));
-  if (a.shape != b.shape || a.dtype != b.dtype || a.format != b.format) return true;
+  if (a.shape != b.shape || a.dtype != b.dtype || a.format != b.format ||
+      a.column_order != b.column_order)
+    return true;
   // Claiming such a pair reports its shape.
   if (a.shape.size() != 2 || a.shape[1] < 1 || a.shape[1] > INT32_MAX / 2) return true;
 

@@ -16,6 +16,7 @@ Weight stored_as(const TensorInfo& info, Weight weight) {
   weight.dtype = info.dtype;
   weight.format = info.format;
   weight.fp8_input = info.fp8_input;
+  weight.column_order = info.column_order;
   return weight;
 }
 
@@ -136,6 +137,7 @@ Weight Weights::experts(std::string_view fused, std::initializer_list<std::strin
   }
 
   for (int expert = 0; expert < count; ++expert) {
+    std::optional<uint64_t> order;
     for (const std::string_view part : parts) {
       const std::string name = part_name(expert, part);
       const TensorInfo info = catalog_.claim(name, {part_rows, columns});
@@ -147,6 +149,14 @@ Weight Weights::experts(std::string_view fused, std::initializer_list<std::strin
             "format",
             catalog_.stored_name(name), type, weight.type_name());
       }
+      if (order.value_or(info.column_order) != info.column_order) {
+        fail(
+            "tensor {} has another activation order (g_idx) than its expert's gate; use another "
+            "release",
+            quote(catalog_.stored_name(name)));
+      }
+      order = info.column_order;
+      weight.column_order |= info.column_order;
       weight.fp8_input &= info.fp8_input;
       weight.runs.push_back({catalog_.stored_name(name), 0, part_rows});
     }

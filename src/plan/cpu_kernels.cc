@@ -48,7 +48,8 @@ class KernelChooser {
         take<op::SelectOutputs>("select_outputs") || take<op::Silu>("silu") ||
         take<op::Inject>("inject") || take<op::MixStreams>("mix_streams") ||
         take<op::GateStreams>("gate_streams") || take<op::Convolve>("convolve") ||
-        take<op::PoolKeys>("pool_keys") || take<op::StoreBlockKeys>("store_block_keys")) {
+        take<op::PoolKeys>("pool_keys") || take<op::StoreBlockKeys>("store_block_keys") ||
+        take<op::Gather>("gather")) {
       return;
     }
     fail("the CPU has no kernel for a GDN op alone; record Convolve, DecayGates and DeltaRule");

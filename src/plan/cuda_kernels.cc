@@ -91,7 +91,9 @@ class Chooser {
         fuser_.take("gate_streams", 1);
       } else if (fuser_.sees<Sample>()) {
         sample();
-      } else if (!(few_rows_ ? few_row_kernel() : many_row_kernel())) {
+      } else if (fuser_.sees<Gather>()) {
+        fuser_.take("gather", 1);
+      } else if (!(few_rows_ && few_row_kernel()) && !many_row_kernel()) {
         require(false, "an op of this model");
       }
     }
@@ -166,13 +168,14 @@ class Chooser {
     fuser_.share_scratch(step_);
   }
 
+  // False where a Gather breaks up the usual runs. The kernels for many rows serve there.
   bool few_row_kernel() {
     const size_t lead = fuser_.sees<Inject>() || fuser_.sees<SelectOutputs>() ? 1 : 0;
     if (fuser_.sees<Norm, Project, Silu, Project, MixStreams>(lead)) {
       read_streams(lead);
     } else if (fuser_.sees<Inject>() || (fuser_.sees<Norm>() && fuser_.peek<Norm>()->streams > 1)) {
       fuser_.take("residual_norm", 1);
-    } else if (fuser_.sees<Route, ExpertsUp>()) {
+    } else if (fuser_.sees<Route, ExpertsUp, ExpertsDown>() && !fuser_.sees<Gather>(3)) {
       fuser_.take("experts_up_matvec", 2);
     } else if (fuser_.sees<ExpertsDown>()) {
       const size_t ops = fuser_.sees<Project>(1) ? 3 : 2;  // up to the Combine
@@ -184,7 +187,8 @@ class Chooser {
       const auto* project = fuser_.peek<Project>(ops++);
       if (project == nullptr) return false;
       require_at_most(std::ssize(project->segments), kCudaMaxSegments, "a count of mixed formats");
-      if (fuser_.sees<Add>(ops) || (fuser_.sees<SwiGlu>(ops) && holds_gate_and_up(*project))) ++ops;
+      const auto* swiglu = fuser_.peek<SwiGlu>(ops);
+      if (fuser_.sees<Add>(ops) || (swiglu && holds_gate_and_up(*project, *swiglu))) ++ops;
       fuser_.take("matvec", ops);
     }
     return true;
@@ -222,7 +226,7 @@ class Chooser {
       fuser_.take("mix_streams", 1 + quantises(1));
     } else if (fuser_.sees<Quantise>()) {
       fuser_.take("quantise", 1);
-    } else if (fuser_.sees<Route, ExpertsUp>()) {
+    } else if (fuser_.sees<Route>()) {
       experts();
     } else {
       // Whatever of this chain comes next is one pass over the rows.
@@ -270,6 +274,7 @@ class Chooser {
                                                .extent = Extent::kOnce,
                                                .width = 2 * (count + 1)});
     const auto take_product = [&](std::string_view kernel) {
+      if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
       fuser_.take(kernel, 1);
       fuser_.share_scratch(order);
       fuser_.share_scratch(starts);
@@ -283,9 +288,10 @@ class Chooser {
   size_t quantises(size_t ahead) const { return fuser_.sees<Quantise>(ahead) ? 1 : 0; }
 
   // Whether one tile of the first matrix can hold both a gate row and its up row.
-  bool holds_gate_and_up(const Project& project) const {
+  bool holds_gate_and_up(const Project& project, const SwiGlu& swiglu) const {
     const Weight& matrix = plan_.weights[project.segments.front().matrix];
-    return matrix.rows >= 2 * plan_.values[project.outs.front()].width;
+    return project.outs.front() == swiglu.gate &&
+           matrix.rows >= 2 * plan_.values[swiglu.gate].width;
   }
 
   std::string name(ValueId value, std::string_view suffix) const {

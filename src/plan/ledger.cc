@@ -148,10 +148,12 @@ class Bookkeeper {
   static ValueId experts_of(const Op& op) {
     if (const auto* up = std::get_if<op::ExpertsUp>(&op)) return up->experts;
     if (const auto* down = std::get_if<op::ExpertsDown>(&op)) return down->experts;
+    if (const auto* gather = std::get_if<op::Gather>(&op)) return gather->experts;
     return kNoValue;
   }
 
   int64_t flops(const Launch& launch, const Op& op) const {
+    if (std::holds_alternative<op::Gather>(op)) return 0;
     if (const auto* project = std::get_if<op::Project>(&op)) {
       int64_t outputs = 0;
       for (const ValueId out : project->outs) outputs += plan_.values[out].width;

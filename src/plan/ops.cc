@@ -7,6 +7,7 @@ Operands list(const op::Embed& op) { return {{op.progress}, {op.out, op.history}
 Operands list(const op::EmbedNgrams& op) { return {{op.history}, {op.out}, {op.table}}; }
 Operands list(const op::Norm& op) { return {{op.x}, {op.out}, {op.norm.weight}}; }
 Operands list(const op::Quantise& op) { return {{op.x}, {op.codes, op.scales}, {}}; }
+Operands list(const op::Gather& op) { return {{op.x, op.experts}, {op.out}, {op.order}}; }
 Operands list(const op::Project& op) {
   Operands operands{{op.x, op.x_scales}, op.outs, {}};
   for (const op::Segment& segment : op.segments) {

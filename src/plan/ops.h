@@ -58,6 +58,15 @@ struct Quantise {
   ValueId scales;
 };
 
+// out[j] = x[order[j]], for a matrix whose columns are not in the order of its input. With
+// `experts`, `order` has a group for each expert, and `out` a part for each chosen one. So may x.
+struct Gather {
+  ValueId x;
+  WeightId order;
+  ValueId out;
+  ValueId experts = kNoValue;
+};
+
 // One matrix of a projection. Row r gives column `column + r` of the results' shared buffer.
 // `column` and the buffer's stride are multiples of kColumnAlignment; the gaps may be overwritten.
 struct Segment {
@@ -283,7 +292,7 @@ struct Route {
 };
 
 // For each chosen expert, side by side: silu(gate x) * (up x). A group of `matrix` is an expert's
-// gate rows, then its up rows.
+// gate rows, then its up rows. After a Gather, x has a part for each chosen expert.
 struct ExpertsUp {
   ValueId x;
   ValueId experts;
@@ -334,7 +343,7 @@ using Op = std::variant<op::Embed, op::Norm, op::Project, op::SwiGlu, op::Add, o
                         op::DeltaRule, op::GatedNorm, op::Route, op::ExpertsUp, op::ExpertsDown,
                         op::Combine, op::SelectOutputs, op::Sample, op::Quantise, op::EmbedNgrams,
                         op::Silu, op::Inject, op::MixStreams, op::GateStreams, op::PoolKeys,
-                        op::StoreBlockKeys, op::SelectBlocks>;
+                        op::StoreBlockKeys, op::SelectBlocks, op::Gather>;
 
 // What an op touches, leaving out what is absent.
 struct Operands {

@@ -35,6 +35,18 @@ Weight as_column(Weight row) {
   return row;
 }
 
+Weight column_order_of(const Weight& matrix) {
+  Weight order{.name = matrix.name + kColumnOrderSuffix,
+               .dtype = DType::kI32,
+               .groups = matrix.groups,
+               .columns = matrix.columns};
+  for (size_t group = 0; group < static_cast<size_t>(matrix.groups); ++group) {
+    const RowRun& first = matrix.runs[group * matrix.runs.size() / matrix.groups];
+    order.runs.push_back({first.tensor + kColumnOrderSuffix, 0, 1});
+  }
+  return order;
+}
+
 }  // namespace
 
 Recorder::Recorder(DType model_dtype, int max_drafts, std::optional<DType> kv_dtype)
@@ -47,6 +59,10 @@ Recorder::Recorder(DType model_dtype, int max_drafts, std::optional<DType> kv_dt
 }
 
 Act Recorder::embed(std::string_view name, Weight table) {
+  if (table.column_order != 0) {
+    fail("the embedding table {} is in activation order (desc_act); use another release",
+         table.name);
+  }
   plan_.vocabulary = table.rows;
   Value history = describe("token_history", Role::kKvCache, Extent::kPages, kPageTokens);
   Value progress = describe("slot_progress", Role::kState, Extent::kSlots,
@@ -77,8 +93,20 @@ Act Recorder::norm(std::string_view name, Act x, NormSpec norm) {
 Act Recorder::project(Act x, Linear linear) { return project_merged(x, {std::move(linear)})[0]; }
 
 std::vector<Act> Recorder::project_merged(Act x, std::vector<Linear> parts) {
-  op::Project op{x.id_, {}, {}};
   std::vector<Act> results;
+  for (auto first = parts.begin(); first != parts.end();) {
+    const auto end = std::find_if(first, parts.end(), [&](const Linear& part) {
+      return part.matrix.column_order != first->matrix.column_order;
+    });
+    project_alike(input_of(first->name, first->matrix, x.id_), {first, end}, results);
+    first = end;
+  }
+  return results;
+}
+
+// One op, for parts that have their columns in one order.
+void Recorder::project_alike(ValueId x, std::span<const Linear> parts, std::vector<Act>& results) {
+  op::Project op{x, {}, {}};
   int column = 0;
   for (size_t first = 0, next = 0; first < parts.size(); first = next) {
     const int segment_column = column;
@@ -89,7 +117,7 @@ std::vector<Act> Recorder::project_merged(Act x, std::vector<Linear> parts) {
       if (next > first) append_rows(matrix, part.matrix);
       if (part.bias && bias) append_rows(*bias, as_column(*part.bias));
       if (part.bias && !bias) bias = as_column(*part.bias);
-      op.outs.push_back(activation(part.name, x.id_, part.matrix.rows));
+      op.outs.push_back(activation(part.name, x, part.matrix.rows));
       results.push_back(Act(op.outs.back()));
       plan_.values.back().column = column;
       column += part.matrix.rows;
@@ -103,7 +131,16 @@ std::vector<Act> Recorder::project_merged(Act x, std::vector<Linear> parts) {
     plan_.values[out].stride = column;
   }
   plan_.ops.emplace_back(std::move(op));
-  return results;
+}
+
+// x in the order of the matrix's columns, for the product whose result is `name`.
+ValueId Recorder::input_of(std::string_view name, const Weight& matrix, ValueId x,
+                           ValueId experts) {
+  if (matrix.column_order == 0) return x;
+  const int64_t parts = experts == kNoValue ? 1 : width(experts);
+  const ValueId out = activation(fmt::format("{}.gathered", name), x, parts * matrix.columns);
+  plan_.ops.emplace_back(op::Gather{x, store(column_order_of(matrix)), out, experts});
+  return out;
 }
 
 Act Recorder::swiglu(std::string_view name, Act gate, Act up) {
@@ -252,14 +289,16 @@ Routing Recorder::route(Act logits, int chosen, bool renormalise) {
 }
 
 Act Recorder::experts_up(std::string_view name, Act x, Indices experts, Weight gate_up) {
+  const ValueId input = input_of(name, gate_up, x.id_, experts.id_);
   const ValueId out = activation(name, x.id_, int64_t{width(experts.id_)} * (gate_up.rows / 2));
-  plan_.ops.emplace_back(op::ExpertsUp{x.id_, experts.id_, store_matrix(std::move(gate_up)), out});
+  plan_.ops.emplace_back(op::ExpertsUp{input, experts.id_, store_matrix(std::move(gate_up)), out});
   return Act(out);
 }
 
 Act Recorder::experts_down(std::string_view name, Act x, Indices experts, Weight down) {
+  const ValueId input = input_of(name, down, x.id_, experts.id_);
   const ValueId out = activation(name, x.id_, int64_t{width(experts.id_)} * down.rows);
-  plan_.ops.emplace_back(op::ExpertsDown{x.id_, experts.id_, store_matrix(std::move(down)), out});
+  plan_.ops.emplace_back(op::ExpertsDown{input, experts.id_, store_matrix(std::move(down)), out});
   return Act(out);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -114,6 +115,9 @@ class Recorder {
   ValueId activation(std::string_view name, ValueId like);
   ValueId wide(std::string_view name, Role role, Extent extent, int64_t width, WideReason reason);
   ValueId indices(std::string_view name, int width);
+  void project_alike(ValueId x, std::span<const Linear> parts, std::vector<Act>& results);
+  ValueId input_of(std::string_view name, const Weight& matrix, ValueId x,
+                   ValueId experts = kNoValue);
   ValueId history_of(std::string_view name, std::string_view kind, ValueId x, int ring);
   int width(ValueId value) const;
   WeightId store(Weight weight);

@@ -49,7 +49,8 @@ struct Weight {
 
   // Only a matrix or an embedding table can be quantised, and its `dtype` then means nothing.
   Format format = Format::kFloat;
-  bool fp8_input = false;  // large batches may quantise what it multiplies
+  bool fp8_input = false;     // large batches may quantise what it multiplies
+  uint64_t column_order = 0;  // as in TensorInfo; of experts, not 0 if that of any is not
 
   bool quantised() const { return format != Format::kFloat; }
 

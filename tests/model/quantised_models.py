@@ -183,6 +183,23 @@ def _qwen_gptq():
     return Release(MOE, {ROUTED: partial(writers.gptq, version=2)}, config)
 
 
+def _in_orders(write, patterns):
+    """Gives the modules of each pattern an activation order of their own."""
+    return {pattern: partial(write, order=seed) for seed, pattern in enumerate(patterns)}
+
+
+def _desc_act(model):
+    """Its first expert, and the first layer's shared one, were never calibrated."""
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+    config["modules_to_not_convert"] = KEPT
+    write = partial(writers.gptq, group=32, symmetric=False)
+    experts = [
+        rf".*experts\.{e}\.{part}_proj$" for e in range(1, 8) for part in ("(gate|up)", "down")
+    ]
+    plain = {r".*(experts\.0|\.0\.mlp\.shared_expert)\.": write}
+    return Release(model, plain | _in_orders(write, [*experts, r".*k_proj$", PROJECTIONS]), config)
+
+
 def _auto_round(model, packing, write):
     """Its mixers have groups of their own."""
     floats = {"bits": 16, "data_type": "fp"}
@@ -238,6 +255,14 @@ def _compressed(model, schemes, own_writers=None, dtype=torch.bfloat16):
 
 HEAD_TOO = f"{MIXERS}|lm_head"
 
+
+def _actorder():
+    format_name, arguments = int4(32, False)
+    schemes = {f"{HEAD_TOO}|{MLPS}": (format_name, arguments | {"actorder": "group"})}
+    patterns = [r".*\.1\.mlp\.up_proj$", HEAD_TOO, MLPS]
+    return _compressed(DENSE, schemes, _in_orders(writers.int4_packed, patterns))
+
+
 # These need no library but torch.
 ON_EVERY_DEVICE = {
     "nvidia-moe": _nvidia(),
@@ -245,6 +270,8 @@ ON_EVERY_DEVICE = {
     "nvidia-flash": _nvidia_flash(),
     "qwen_fp8-flash": _qwen_fp8_flash(),
     "gptq-moe": _gptq(MOE, 128, True, 1),
+    "desc_act-moe": _desc_act(MOE),
+    "actorder-dense": _actorder(),
     "awq_g64-dense": _awq(DENSE, 64),
     "channel_fp8_and_int4-dense": _compressed(
         DENSE,

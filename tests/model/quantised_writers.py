@@ -82,14 +82,26 @@ def _pack(nibbles, order=range(8)):
     return (eights[..., list(order)] << 4 * torch.arange(8)).sum(2).int()
 
 
-def gptq(weight, group=128, symmetric=True, version=1):
-    codes, scales, zeros, exact = _int4(weight, group, symmetric, torch.float16)
+def _int4_in_order(weight, seed, *arguments):
+    """As _int4(), with columns grouped at random if there is a seed, and each column's group."""
     columns = weight.shape[1]
+    places = torch.arange(columns)
+    if seed is not None:
+        places = torch.randperm(columns, generator=torch.Generator().manual_seed(seed))
+    codes, scales, zeros, exact = _int4(weight[:, places.argsort()], *arguments)
+    groups = places.int() // (columns // scales.shape[1])
+    return codes[:, places], scales, zeros, exact[:, places], groups
+
+
+def gptq(weight, group=128, symmetric=True, version=1, order=None):
+    codes, scales, zeros, exact, groups = _int4_in_order(
+        weight, order, group, symmetric, torch.float16
+    )
     return {
         "qweight": _pack(codes).T,
         "qzeros": _pack(zeros.T - (1 if version == 1 else 0)),
         "scales": scales.T,
-        "g_idx": torch.arange(columns, dtype=torch.int32) // (columns // scales.shape[1]),
+        "g_idx": groups,
     }, exact
 
 
@@ -99,12 +111,15 @@ def awq(weight, group=128):
     return packed | {"scales": scales.T}, exact
 
 
-def int4_packed(weight, group=32):
+def int4_packed(weight, group=32, order=None):
     """The asymmetric form of compressed-tensors."""
-    codes, scales, zeros, exact = _int4(weight, group, False, torch.bfloat16)
-    return {
+    codes, scales, zeros, exact, groups = _int4_in_order(
+        weight, order, group, False, torch.bfloat16
+    )
+    stored = {
         "weight_packed": _pack(codes),
         "weight_scale": scales,
         "weight_zero_point": _pack(zeros.T).T,
         "weight_shape": torch.tensor(weight.shape),
-    }, exact
+    }
+    return stored | ({} if order is None else {"weight_g_idx": groups}), exact

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import quantised_writers as writers
@@ -53,7 +54,11 @@ DAMAGE = [
     (GPTQ, MLP, "qzeros", drop, "missing"),
     (GPTQ, MLP, "scales", halve, "shape"),
     (GPTQ, MLP, "scales", end_with(math.inf), "not finite"),
-    (GPTQ, MLP, "g_idx", lambda t: t.flip(0), "activation order"),
+    (GPTQ, MLP, "g_idx", end_with(8), "the group 8, of only 8"),
+    (GPTQ, MLP, "g_idx", end_with(-1), "the group -1"),
+    (GPTQ, MLP, "g_idx", end_with(0), "more than 32 columns"),
+    (GPTQ, MLP, "g_idx", halve, "shape"),
+    ("actorder-dense", MLP, "weight_g_idx", drop, "missing"),
     (AWQ, MLP, "qzeros", halve, "shape"),
     (PACKED, MLP, "weight_zero_point", drop, "missing"),
     (PACKED, MLP, "weight_shape", lambda t: t << 40, "shape"),
@@ -92,6 +97,15 @@ def test_a_damaged_module_is_named(refusal, name, module, part, edit, cause):
 def test_experts_must_share_a_format(refusal):
     message = refusal(replace(RELEASES[NVIDIA], writers={f".*{EXPERT}$": writers.nvfp4}))
     assert f"{EXPERT}.weight is nvfp4" in message
+
+
+@pytest.mark.parametrize("module", [EXPERT, "embed_tokens"])
+def test_an_activation_order_that_no_input_can_follow_is_named(refusal, module):
+    release = RELEASES["desc_act-moe"]
+    own = {f".*{module}$": partial(writers.gptq, group=32, symmetric=False, order=99)}
+    message = refusal(replace(release, writers=own | release.writers))
+    assert f"{module}.weight" in message
+    assert "activation order" in message
 
 
 AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}

@@ -1,6 +1,7 @@
 """Quantised checkpoints against transformers on the weights that they stand for."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache, partial
 
@@ -80,7 +81,11 @@ def test_bf16_on_cuda(published, inspect_values, name):
         checkpoint.check_bf16([size], "cuda", partial(RoundedInputs, modules, through_fp8))
 
 
-@pytest.mark.parametrize("name", [name for name in RELEASES if "f32_scales" not in name])
+# A config does not tell the dtype of the scales, or which parts of a projection share an order.
+PREDICTABLE = [name for name in RELEASES if not re.search("f32_scales|desc_act|actorder", name)]
+
+
+@pytest.mark.parametrize("name", PREDICTABLE)
 def test_the_config_alone_predicts_the_stored_formats(published, inspect_values, name):
     def weights(*options):
         values = inspect_values(
@@ -99,7 +104,13 @@ def with_idle_inputs(weight):
     return stored | {"input_scale": torch.tensor(torch.inf)}, exact
 
 
+def with_unset_groups(weight):
+    stored, exact = writers.int4_packed(weight)
+    return stored | {"weight_g_idx": torch.full(weight.shape[1:], -1, dtype=torch.int32)}, exact
+
+
 ODDITIES = {
+    "unset_groups": replace(RELEASES["actorder-dense"], writers={MLPS: with_unset_groups}),
     "quantised_router": replace(RELEASES["gptq-moe"], writers={r".*mlp\.gate$": writers.gptq}),
     "infinite_input_scale": replace(RELEASES["nvidia-moe"], writers={MLPS: with_idle_inputs}),
 }

@@ -163,6 +163,24 @@ TestModel in_segments(std::string name, int multiple, const std::vector<Format>&
           }};
 }
 
+// The matrices that have one of `parts` in their names take their inputs through a Gather.
+TestModel reordered(std::string name, const std::vector<const char*>& parts) {
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            const ModelConfig config = config_in_multiples(32);
+            FakeCheckpoint checkpoint(config);
+            uint64_t order = 0;
+            for (const char* part : parts) checkpoint.set_column_order(part, ++order);
+            Plan plan = record_model(config, &checkpoint, dtype, max_drafts);
+            for (Weight& weight : plan.weights) {
+              if (weight.dtype != DType::kI32) continue;
+              for (int i = 0; i < weight.groups * weight.columns; ++i) {
+                weight.computed.push_back(static_cast<float>(random_bits(1, i) % weight.columns));
+              }
+            }
+            return quantise(std::move(plan), {Format::kInt4G32});
+          }};
+}
+
 // Large steps on a GPU then quantise the inputs of the FP8 matrices too.
 TestModel w8a8(const TestModel& model) {
   return {model.name + "_w8a8", [=](DType dtype, int max_drafts) {
@@ -373,6 +391,8 @@ std::vector<TestModel> mixed_formats() {
   deep.mlp.bias = true;
   return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
           in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),
+          reordered("reordered", {"_proj", "k_proj", "mlp.up_proj", "in_proj_b", "lm_head"}),
+          reordered("reordered_shared", {"shared_expert."}),
           quantised("q4_k_deep", deep, kQ4K),
           w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
           w8a8(quantised("fp8", config_in_multiples(256), kFp8)),

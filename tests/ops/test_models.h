@@ -36,7 +36,7 @@ std::vector<TestModel> real_widths();
 // For each format a hybrid with a dense layer and one of experts, whose matrices all have it.
 std::vector<TestModel> each_format();
 
-// Formats that differ within a projection, and between routed and shared experts.
+// Formats and column orders that differ within a projection, and between routed and shared experts.
 std::vector<TestModel> mixed_formats();
 
 // Quantised hyper-connections, some with two formats in one projection.

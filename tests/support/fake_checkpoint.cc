@@ -77,6 +77,12 @@ void FakeCheckpoint::set_dtype(std::string_view part, DType dtype) {
   }
 }
 
+void FakeCheckpoint::set_column_order(std::string_view part, uint64_t order) {
+  for (auto& [name, info] : tensors_) {
+    if (name.find(part) != std::string::npos) info.column_order = order;
+  }
+}
+
 std::vector<std::string> FakeCheckpoint::names() const {
   std::vector<std::string> names;
   names.reserve(tensors_.size());

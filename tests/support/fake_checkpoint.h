@@ -18,6 +18,7 @@ class FakeCheckpoint : public TensorSource {
 
   // Of every tensor that has `part` in its name.
   void set_dtype(std::string_view part, DType dtype);
+  void set_column_order(std::string_view part, uint64_t order);
 
   std::vector<std::string> names() const override;
   const TensorInfo* find(const std::string& name) const override;

@@ -56,6 +56,7 @@ constexpr NamedKernel kKernels[] = {
     {"experts_down", multiply_experts<T, op::ExpertsDown>},
     {"experts_up", multiply_experts<T, op::ExpertsUp>},
     {"gated_norm", gated_norm<T>},
+    {"gather", gather<T>},
     {"gdn_step", gdn_step<T>},
     {"norm", norm<T>},
     {"project", project<T>},

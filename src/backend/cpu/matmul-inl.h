@@ -296,7 +296,7 @@ inline std::span<const int32_t> group_by_expert(std::span<const int32_t> experts
   return {starts, blocks + 1};
 }
 
-// Each chosen expert has its own part of a row of `out`, and for ExpertsDown of `x` too.
+// Each chosen expert has its own part of a row of `out`, and may have one of `x` too.
 template <class T, class Experts>
 void multiply_experts(const Context& context, const Launch& launch) {
   constexpr bool kUp = std::is_same_v<Experts, op::ExpertsUp>;
@@ -311,15 +311,17 @@ void multiply_experts(const Context& context, const Launch& launch) {
   int32_t* order = context.table<int32_t>(launch.scratch[2]).data;
   const Table<int32_t> ends = context.table<int32_t>(launch.scratch[3]);
   int32_t* starts = context.table<int32_t>(launch.scratch[4]).data;
-  const Table<T> x = kUp ? context.table<T>(op.x) : by_entry(op.x);
+  const bool shared =
+      context.table<T>(op.x).width == context.schedule.plan.weights[op.matrix].columns;
+  const Table<T> x = shared ? context.table<T>(op.x) : by_entry(op.x);
   QuantisedScratch quantised(context, launch, 5, x.width);
   quantised.prepare(context.pool, context.matrix(op.matrix).format, x,
-                    kUp ? context.rows(op.x) : entries);
+                    shared ? context.rows(op.x) : entries);
   multiply<T>(context, launch,
               {.matrix = context.matrix(op.matrix),
                .x = x,
                .entries = entries,
-               .entries_per_row = kUp ? chosen : 1,
+               .entries_per_row = shared ? chosen : 1,
                .order = order,
                .block_starts = group_by_expert({experts.data, experts.data + entries}, order,
                                                {ends.data, ends.data + ends.width}, starts),

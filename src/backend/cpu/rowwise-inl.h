@@ -236,6 +236,26 @@ void select_outputs(const Context& context, const Launch& launch) {
   }
 }
 
+// No instruction set gathers 16-bit elements from memory.
+template <class T>
+void gather(const Context& context, const Launch& launch) {
+  const auto& op = *launch.find<op::Gather>();
+  const Table<T> x = context.table<T>(op.x);
+  const Table<T> out = context.table<T>(op.out);
+  const Table<int32_t> experts = context.table<int32_t>(op.experts);
+  const auto* orders = reinterpret_cast<const int32_t*>(context.small_weight(op.order).data);
+  const int64_t columns = context.schedule.plan.weights[op.order].columns;
+  context.for_rows(op.out, [&](int row) HWY_ATTR {
+    for (int64_t first = 0; first < out.width; first += columns) {
+      const int32_t* order = orders + (experts ? experts[row][first / columns] * columns : 0);
+      const T* source = x[row] + first % x.width;
+      T* target = out[row] + first;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns; ++i) target[i] = source[order[i]];
+    }
+  });
+}
+
 // Keeps the best logits so far in order, by insertion: most of them fail the first comparison.
 template <class T>
 void choose_experts(const T* logits, int experts, int chosen, int32_t* ids, float* best) {

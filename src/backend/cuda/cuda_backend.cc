@@ -33,6 +33,7 @@ Kernel find_kernel(std::string_view name) {
       {"matmul", matmul},
       {"matmul_fp8", matmul},
       {"quantise", quantise},
+      {"gather", gather},
       {"route", route},
       {"experts_up_matmul", experts_up_matmul},
       {"experts_down_matmul", experts_down_matmul},

@@ -23,6 +23,11 @@ std::vector<float> as_cached(Floats x, DType dtype, float scale) {
   return cached;
 }
 
+// The input of one chosen expert, from a row that has one for each or one for all.
+Floats input_for(Floats row, int64_t choice, int64_t columns) {
+  return piece(row, std::ssize(row) == columns ? 0 : choice, columns);
+}
+
 }  // namespace
 
 void Reference::pair_up(ValueId a, ValueId b, ValueId out, float (*combine)(float, float)) {
@@ -63,6 +68,20 @@ void Reference::run(const op::Quantise& op) {
     const float scale = scales.data[block] = op::Quantise::scale_for(largest);
     for (int i = 0; i < kBlock; ++i) {
       codes.data[block * kBlock + i] = round_to(DType::kFP8, x[i] * (1 / scale));
+    }
+  }
+}
+
+void Reference::run(const op::Gather& op) {
+  const int64_t columns = plan_.weights[op.order].columns;
+  Table& out = make(op.out);
+  for (int64_t r = 0; r < out.rows; ++r) {
+    for (int64_t choice = 0; choice < out.width / columns; ++choice) {
+      const float expert = op.experts == kNoValue ? 0 : values_[op.experts][r][choice];
+      const Floats x = input_for(values_[op.x][r], choice, columns);
+      std::ranges::transform(weight(op.order, static_cast<int>(expert)).data,
+                             piece(out[r], choice, columns).begin(),
+                             [&](float column) { return x[static_cast<size_t>(column)]; });
     }
   }
 }
@@ -249,8 +268,7 @@ void Reference::run(const op::Route& op) {
   }
 }
 
-Table Reference::multiply_experts(WeightId matrix, const Table& experts,
-                                  const std::function<Floats(int64_t, int64_t)>& input) {
+Table Reference::multiply_experts(WeightId matrix, const Table& experts, const Table& inputs) {
   std::map<int, std::vector<int64_t>> choices_of;
   for (int64_t choice = 0; choice < std::ssize(experts.data); ++choice) {
     choices_of[static_cast<int>(experts.data[choice])].push_back(choice);
@@ -259,8 +277,9 @@ Table Reference::multiply_experts(WeightId matrix, const Table& experts,
   for (const auto& [expert, choices] : choices_of) {
     Table x(std::ssize(choices), plan_.weights[matrix].columns);
     for (int64_t i = 0; i < x.rows; ++i) {
-      std::ranges::copy(input(choices[i] / experts.width, choices[i] % experts.width),
-                        x[i].begin());
+      std::ranges::copy(
+          input_for(inputs[choices[i] / experts.width], choices[i] % experts.width, x.width),
+          x[i].begin());
     }
     const Table part = product(matrix, expert, x);
     for (int64_t i = 0; i < x.rows; ++i) std::ranges::copy(part[i], result[choices[i]].begin());
@@ -269,9 +288,7 @@ Table Reference::multiply_experts(WeightId matrix, const Table& experts,
 }
 
 void Reference::run(const op::ExpertsUp& op) {
-  const Table x = input(op.x, op.x_scales);
-  const Table gate_up =
-      multiply_experts(op.matrix, values_[op.experts], [&](int64_t r, int64_t) { return x[r]; });
+  const Table gate_up = multiply_experts(op.matrix, values_[op.experts], input(op.x, op.x_scales));
   const int64_t size = gate_up.width / 2;
   Table& out = make(op.out);
   for (int64_t choice = 0; choice < gate_up.rows; ++choice) {
@@ -282,11 +299,8 @@ void Reference::run(const op::ExpertsUp& op) {
 }
 
 void Reference::run(const op::ExpertsDown& op) {
-  const Table x = input(op.x, op.x_scales);
-  const auto share = [&](int64_t r, int64_t choice) {
-    return piece(x[r], choice, plan_.weights[op.matrix].columns);
-  };
-  make(op.out).data = multiply_experts(op.matrix, values_[op.experts], share).data;
+  make(op.out).data =
+      multiply_experts(op.matrix, values_[op.experts], input(op.x, op.x_scales)).data;
 }
 
 void Reference::run(const op::Combine& op) {

@@ -63,6 +63,7 @@ class Reference {
   void run(const op::StoreBlockKeys& op);
   void run(const op::SelectBlocks& op);
   void run(const op::Quantise& op);
+  void run(const op::Gather& op);
   void run(const op::Project& op);
   void run(const op::SwiGlu& op);
   void run(const op::Add& op);
@@ -95,9 +96,8 @@ class Reference {
   void normalise(std::span<float> x, const op::NormWeight& norm, int part = 0);
   std::vector<int> attended_positions(const op::Attend& op, int64_t row) const;
 
-  // For each choice of each row, the chosen expert's matrix times `input(row, choice)`.
-  Table multiply_experts(WeightId matrix, const Table& experts,
-                         const std::function<Floats(int64_t, int64_t)>& input);
+  // For each choice of each row, the chosen expert's matrix times its input.
+  Table multiply_experts(WeightId matrix, const Table& experts, const Table& inputs);
 
   // Where a sequence's position lies among the tokens of all pages.
   int64_t place(int sequence, int position) const;

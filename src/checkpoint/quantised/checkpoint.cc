@@ -50,6 +50,10 @@ class Checkpoint final : public TensorSource {
   }
 
   void read(const std::string& name, int64_t offset, std::span<std::byte> target) const override {
+    if (name.ends_with(kColumnOrderSuffix)) {
+      const Module& module = modules_.at(name.substr(0, name.rfind('.')));
+      return module.matrix.read_column_order(offset, target);
+    }
     const auto found = modules_.find(name);
     if (found == modules_.end()) return files_->read(name, offset, target);
     const Module& module = found->second;

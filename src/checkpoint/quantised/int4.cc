@@ -30,18 +30,6 @@ int group_size(const StoredModule& module, const RawTensor& scales, int64_t colu
   return static_cast<int>(group);
 }
 
-void require_plain_order(const RawTensor& order, int64_t columns, int group) {
-  require_shape(order, {columns});
-  std::vector<int32_t> groups(columns);
-  order.read(0, std::as_writable_bytes(std::span(groups)));
-  for (int column = 0; column < columns; ++column) {
-    if (groups[column] == column / group) continue;
-    reject(
-        order,
-        "groups columns in activation order (desc_act, actorder), which Strait does not support");
-  }
-}
-
 QuantisedMatrix int4_matrix(int64_t rows, int64_t columns, int group, const RawTensor& scales,
                             QuantisedMatrix::Decoder decode) {
   const DType dtype = scales.stored->info.dtype;
@@ -267,11 +255,10 @@ QuantisedMatrix open_int4_rows(StoredModule& module) {
     stored.zeros = module.take("weight_zero_point", {"I32"});
     require_shape(*stored.zeros, {ceil_div<int64_t>(rows, kPerWord), groups});
   }
-  if (module.has("weight_g_idx")) {
-    require_plain_order(module.take("weight_g_idx", {"I32"}), columns, stored.group);
-  }
   module.take_input_scale();
-  return int4_matrix(rows, columns, stored.group, scales, stored);
+  QuantisedMatrix matrix = int4_matrix(rows, columns, stored.group, scales, stored);
+  if (!module.has("weight_g_idx") && !(rule && rule->column_order)) return matrix;
+  return sorted_by_group(std::move(matrix), module.take("weight_g_idx", {"I32"}), stored.group);
 }
 
 QuantisedMatrix open_int4_columns(StoredModule& module) {
@@ -290,13 +277,12 @@ QuantisedMatrix open_int4_columns(StoredModule& module) {
   const auto groups = ceil_div<int64_t>(columns, group);
   require_shape(scales, {groups, rows});
   require_shape(zeros, {groups, rows / kPerWord});
-  if (module.has("g_idx") || rule->column_order) {
-    require_plain_order(module.take("g_idx", {"I32"}), columns, group);
-  }
   const auto stored = std::make_shared<ColumnMajor>(ColumnMajor::Tensors{
       codes, scales, zeros, group, shift.value_or(0), !awq && !rule->zero_points, awq});
-  return int4_matrix(rows, columns, group, scales,
-                     [stored](const CodedRows& target) { stored->decode(target); });
+  QuantisedMatrix matrix = int4_matrix(
+      rows, columns, group, scales, [stored](const CodedRows& target) { stored->decode(target); });
+  if (!module.has("g_idx") && !rule->column_order) return matrix;
+  return sorted_by_group(std::move(matrix), module.take("g_idx", {"I32"}), group);
 }
 
 }  // namespace strait

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/error.h"
 #include "checkpoint/quote.h"
@@ -31,6 +32,17 @@ void QuantisedMatrix::read(int64_t offset, std::span<std::byte> target) const {
     const auto rows = static_cast<int>(std::min<int64_t>(kRowsAtOnce, count - done));
     decode({layout, columns, first + done, rows, &target[done * row_bytes]});
   }
+}
+
+void QuantisedMatrix::read_column_order(int64_t offset, std::span<std::byte> target) const {
+  std::vector<int32_t> order =
+      column_order ? column_order() : std::vector<int32_t>(info.shape.back());
+  if (!column_order) std::iota(order.begin(), order.end(), 0);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(order));
+  if (offset < 0 || offset + target.size() > bytes.size()) {
+    throw std::out_of_range("a read passes the end of a column order");
+  }
+  std::ranges::copy(bytes.subspan(offset, target.size()), target.begin());
 }
 
 bool StoredModule::has(std::string_view part) const {

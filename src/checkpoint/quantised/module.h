@@ -33,9 +33,12 @@ struct QuantisedMatrix {
 
   TensorInfo info;
   Decoder decode;
+  // Only where info.column_order is not 0: for each decoded column, its place in the stored row.
+  std::function<std::vector<int32_t>()> column_order;
 
   // As TensorSource::read().
   void read(int64_t offset, std::span<std::byte> target) const;
+  void read_column_order(int64_t offset, std::span<std::byte> target) const;
 };
 
 // The stored tensors of one module. What a decoder does not take stays in the checkpoint's list,
@@ -75,6 +78,10 @@ QuantisedMatrix open_fp8(StoredModule& module);
 QuantisedMatrix open_nvfp4(StoredModule& module);
 QuantisedMatrix open_int4_rows(StoredModule& module);     // compressed-tensors
 QuantisedMatrix open_int4_columns(StoredModule& module);  // GPTQ and AWQ
+
+// For a matrix whose columns have the groups that `indices` lists (g_idx). It was decoded as if
+// each `group` neighbours shared a scale, and the result has its columns sorted to make that true.
+QuantisedMatrix sorted_by_group(QuantisedMatrix matrix, const RawTensor& indices, int group);
 
 // Throws: "tensor NAME", then `cause`.
 [[noreturn]] void reject(const RawTensor& tensor, std::string_view cause);

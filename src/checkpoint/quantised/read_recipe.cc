@@ -185,6 +185,13 @@ void read_modelopt(const JsonObject& outer, Recipe& recipe) {
   }
 }
 
+// The other orders, "weight" and "static", leave no trace in the file.
+bool groups_in_activation_order(const JsonObject& weights) {
+  if (weights.is_flag("actorder")) return *weights.flag("actorder");
+  const std::string order = word(weights, "actorder");
+  return order == "group" || order == "dynamic";
+}
+
 Rule compressed_tensors_rule(const JsonObject& scheme, const std::string& name, DType dtype) {
   const JsonObject weights = member(scheme, "weights");
   const std::string type = word(weights, "type", "int");
@@ -193,6 +200,7 @@ Rule compressed_tensors_rule(const JsonObject& scheme, const std::string& name, 
   if (type == "int") {
     Rule rule = int4_groups(weights, bits, group, dtype);
     rule.zero_points = !weights.flag("symmetric").value_or(true);
+    rule.column_order = groups_in_activation_order(weights);
     return rule;
   }
   if (type == "float" && bits == 4 && group == kNvfp4Group) return {Format::kNvfp4};

@@ -10,6 +10,7 @@ void residual_norm(const Call& call);
 void swiglu(const Call& call);
 void quantise(const Call& call);
 void scaled_silu(const Call& call);
+void gather(const Call& call);
 
 void read_streams(const Call& call);
 void mix_streams(const Call& call);

@@ -268,12 +268,14 @@ void start_experts(const Call& call, bool up) {
   const auto& op = call.op<ExpertOp>();
   const int chosen = call.value<int32_t>(op.experts).width;
   const ExpertTiles sorted = ExpertTiles::of(call);
+  const auto inputs =
+      static_cast<int>(call.schedule.plan.values[op.x].width / call.weight(op.matrix).columns);
   start(call,
         {.matrix = call.weight(op.matrix),
          .gated = up,
-         .x = by_route(call.bytes(op.x), up ? 1 : chosen),
-         .x_scales = by_route(call.value<float>(op.x_scales), up ? 1 : chosen),
-         .routes_a_row = up ? chosen : 1,
+         .x = by_route(call.bytes(op.x), inputs),
+         .x_scales = by_route(call.value<float>(op.x_scales), inputs),
+         .routes_a_row = chosen / inputs,
          .out = by_route(call.value(op.out), chosen),
          .sorted = sorted},
         sorted.most_tiles(call.rows(op.x) * chosen));
