@@ -57,8 +57,16 @@ std::span<const SavePoints::Point> SavePoints::between(int from, int to) const {
 }
 
 SavedState SavePoints::describe(const Point& point) const {
-  const int gap = point.length - (&point == points_.data() ? resumed_ : (&point - 1)->length);
-  const bool spare = gap < kFewTokens && point.role != StateRole::kTip;
+  // A spare may never be saved, so it makes no spare of the point after it.
+  const auto is_spare = [](const Point& later, int earlier) {
+    return later.length - earlier < kFewTokens && later.role != StateRole::kTip;
+  };
+  int before = resumed_;
+  for (const Point& earlier : std::span(points_.data(), &point)) {
+    if (!is_spare(earlier, before)) before = earlier.length;
+  }
+  const int gap = point.length - before;
+  const bool spare = is_spare(point, before);
   return {.role = spare ? StateRole::kSpare : point.role, .length = point.length, .gap = gap};
 }
 

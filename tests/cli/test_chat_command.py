@@ -91,6 +91,6 @@ def test_a_hybrid_never_reads_a_turn_twice(strait, hybrid_copy, shared_dir, temp
     _, err = strait.both("chat", hybrid_copy, thinking, "--max-tokens", 12, stdin=lines)
     counts = prompt_counts(err)
     assert len(counts) == 3
-    opening = len(["<|im_start|>", *"assistant\n", "<think>", "\n\n", "</think>", "\n\n"])
+    think_block = len(["<think>", "\n\n", "</think>", "\n\n"])
     for before, (_, cached) in zip(counts, counts[1:], strict=False):
-        assert cached >= sum(before) - opening
+        assert cached >= sum(before) - think_block

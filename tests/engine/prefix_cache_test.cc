@@ -216,6 +216,13 @@ TEST(PrefixCache, SpareStatesGoFirstAndEvictNothingBetter) {
   EXPECT_EQ(cached_tokens(engine, parting_at(text(1000, 3), 1000, 2)), 996);
 }
 
+TEST(PrefixCache, ASpareMakesNoSpareOfTheNextFork) {
+  SimulatedEngine engine(kLimits, with_states(2), 2);
+  take_turn(engine, text(50, 2), {50}, 1);
+  take_turn(engine, text(130), {100, 110, 120}, 1);
+  EXPECT_EQ(cached_tokens(engine, parting_at(text(130), 125)), 120);
+}
+
 TEST(PrefixCache, UnrelatedShortPromptsCostNoSavesAndKeepNoIdlePages) {
   SimulatedEngine engine(kLimits, with_states(5), 2);
   for (int i = 0; i < 300; ++i) engine.add({.prompt = text(100, i), .max_tokens = 4});
