@@ -45,6 +45,8 @@ class SchemaRules {
  private:
   friend class SchemaSimplifier;
 
+  static constexpr std::string_view kDefinitions = "#/$defs/";
+
   std::string reserve_definition();
   // These two return a `$ref` and a rule's name.
   std::string define(Json plain);
