@@ -107,6 +107,8 @@ def test_media_urls(hybrid_server, tmp_path):
                 error = refusal(hybrid_server, path, body)
                 assert error["param"] == "messages[0].content[1]"
                 assert "not supported" in error["message"]
+        beside = {"messages": [say("user", "See:") | {"images": [url]}]}
+        assert refusal(hybrid_server, CHAT, beside)["param"] == "messages[0].images"
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
             mock.accept()

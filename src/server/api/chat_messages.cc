@@ -88,6 +88,7 @@ Json read_message(const Field& field) {
       *field["role"].required().one_of({"system", "developer", "user", "assistant", "tool"});
   const bool of_assistant = role == "assistant";
   if (!of_assistant && role != "tool") field["content"].required();
+  field["images"].unsupported("send text only");  // where Ollama's clients put them
   MessageText text = read_content(field["content"], of_assistant);
 
   Json message = Json::object();
