@@ -347,6 +347,31 @@ TEST(OtherFormats, LongRepetitionsKeepTheirCounts) {
   }
 }
 
+TEST(OtherFormats, ACountedClassKeepsItsCountsAndMembers) {
+  const Rules answer = format(Kind::kRegex, "x+[a-c ]{10,300}");
+  const Rules string = schema(R"({"type": "string", "pattern": "^x+[a-c ]{10,300}$"})");
+  for (const int count : {9, 10, 11, 299, 300, 301}) {
+    const std::string text = "xx" + repeated("ab ", 101).substr(0, count);
+    EXPECT_EQ(answer.accepts(text), count >= 10 && count <= 300);
+    EXPECT_EQ(string.accepts('"' + text + '"'), count >= 10 && count <= 300);
+  }
+  EXPECT_THAT(answer.next("x" + std::string(300, 'a')), ElementsAre(kEnd));
+  EXPECT_TRUE(format(Kind::kRegex, "y|[a-c]{10}").accepts("y"));
+  EXPECT_TRUE(schema(R"({"pattern": "[a-c]{9}$"})").accepts(R"("xyabcabcabc")"));
+  EXPECT_TRUE(schema(R"({"pattern": "^[a-c]{9}"})").accepts(R"("abcabcabcxy")"));
+
+  // In a group the same class is written out.
+  for (const std::string item :
+       {".", R"(\S)", R"([\w\s])", R"([^é-я\d])", R"([\u4e00-\u9fa5\x41])", R"([\u{4e00}])"}) {
+    const Rules counted = format(Kind::kRegex, "(?i)" + item + "{0,9}");
+    const Rules written = format(Kind::kRegex, "(?i)(?:" + item + "){0,9}");
+    for (const char* text :
+         {"a", "A", "7", "\n", " ", "è", "é", "я", "ѐ", "\u3000", "一", "龥", "龦", "😀"}) {
+      EXPECT_EQ(counted.accepts(text), written.accepts(text)) << item << " on " << text;
+    }
+  }
+}
+
 TEST(OtherFormats, BadOnesAreRefused) {
   expect_refusal(format(Kind::kRegex, "a(b"), "position 2");
   expect_refusal(format(Kind::kChoice), "no choice");

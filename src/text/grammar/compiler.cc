@@ -70,10 +70,14 @@ auto checked(const Work& work) {
   }
 }
 
+// The tokens that have a NUL, for a grammar that ends with kEndMark. Null for any other.
+using MarkTokens = std::shared_ptr<const std::vector<int32_t>>;
+
 class EarleyMatcher final : public Matcher {
  public:
-  explicit EarleyMatcher(const xgrammar::CompiledGrammar& grammar)
+  EarleyMatcher(const xgrammar::CompiledGrammar& grammar, MarkTokens mark_tokens)
       : matcher_(grammar),
+        mark_tokens_(std::move(mark_tokens)),
         vocabulary_(grammar.GetTokenizerInfo().GetVocabSize()),
         mask_(mask_words(vocabulary_)) {}
 
@@ -89,20 +93,31 @@ class EarleyMatcher final : public Matcher {
     time_left_ = limit.left();
     // xgrammar may set the last word's spare bits, which are a model's padding.
     mask_.back() &= ~0U >> (words * 32 - vocabulary_);
+    if (mark_tokens_) {
+      for (const int32_t token : *mark_tokens_) mask_[token / 32] &= ~(1U << token % 32);
+    }
     return mask_;
   }
 
   bool accept(int32_t token) override {
+    if (mark_tokens_ && std::ranges::binary_search(*mark_tokens_, token)) return false;
     const TimeLimit limit(time_left_ + kMatchingTimePerToken, kTooSlow);
     const bool accepted = matcher_.AcceptToken(token);
     time_left_ = std::min(limit.left(), kMostMatchingTime);
     return accepted;
   }
 
-  bool complete() const override { return matcher_.IsCompleted(); }
+  bool complete() const override {
+    if (matcher_.IsCompleted()) return true;
+    if (!mark_tokens_ || !matcher_.AcceptString(std::string(1, '\0'))) return false;
+    const bool completed = matcher_.IsCompleted();
+    matcher_.Rollback();
+    return completed;
+  }
 
  private:
-  xgrammar::GrammarMatcher matcher_;
+  mutable xgrammar::GrammarMatcher matcher_;
+  MarkTokens mark_tokens_;
   int vocabulary_;
   std::vector<uint32_t> mask_;
   TimeLimit::Seconds time_left_ = kMostMatchingTime;
@@ -110,15 +125,17 @@ class EarleyMatcher final : public Matcher {
 
 class EarleyGrammar final : public CompiledGrammar {
  public:
-  explicit EarleyGrammar(xgrammar::CompiledGrammar grammar) : grammar_(std::move(grammar)) {}
+  EarleyGrammar(xgrammar::CompiledGrammar grammar, MarkTokens mark_tokens)
+      : grammar_(std::move(grammar)), mark_tokens_(std::move(mark_tokens)) {}
 
   std::unique_ptr<Matcher> start() const override {
-    return std::make_unique<EarleyMatcher>(grammar_);
+    return std::make_unique<EarleyMatcher>(grammar_, mark_tokens_);
   }
   size_t bytes() const override { return grammar_.MemorySizeBytes(); }
 
  private:
   xgrammar::CompiledGrammar grammar_;
+  MarkTokens mark_tokens_;
 };
 
 // xgrammar never allows a token without text.
@@ -130,16 +147,33 @@ xgrammar::TokenizerInfo vocabulary(const Tokenizer& tokenizer) {
   return {tokens, xgrammar::VocabType::RAW, tokenizer.size(), std::vector<int32_t>()};
 }
 
+MarkTokens tokens_with_nul(const Tokenizer& tokenizer) {
+  auto tokens = std::make_shared<std::vector<int32_t>>();
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
+    if (tokenizer.token_bytes(id).find('\0') != std::string_view::npos) tokens->push_back(id);
+  }
+  return tokens;
+}
+
+xgrammar::CompiledGrammar compile_without_tokens(const std::string& ebnf) {
+  const xgrammar::TokenizerInfo no_tokens(std::vector<std::string>{});
+  return checked(
+      [&] { return xgrammar::GrammarCompiler(no_tokens, 1, false).CompileGrammar(ebnf); });
+}
+
 }  // namespace
 
 struct Compiler::State {
   xgrammar::GrammarCompiler compiler;
+  MarkTokens mark_tokens;
 };
 
 // With one thread it works on the caller's, where the time limit and the warnings are.
 Compiler::Compiler(const Tokenizer& tokenizer, size_t cache_bytes)
-    : state_(std::make_unique<State>(xgrammar::GrammarCompiler(
-          vocabulary(tokenizer), /*max_threads=*/1, true, static_cast<int64_t>(cache_bytes)))) {}
+    : state_(std::make_unique<State>(
+          xgrammar::GrammarCompiler(vocabulary(tokenizer), /*max_threads=*/1, true,
+                                    static_cast<int64_t>(cache_bytes)),
+          tokens_with_nul(tokenizer))) {}
 
 Compiler::~Compiler() = default;
 
@@ -155,7 +189,10 @@ std::shared_ptr<const CompiledGrammar> Compiler::compile(
       parsed.push_back(xgrammar::Grammar::FromEBNF(text));
     const std::string ebnf =
         parsed.size() == 1 ? alternatives.front() : xgrammar::Grammar::Union(parsed).ToString();
-    auto grammar = std::make_shared<EarleyGrammar>(state_->compiler.CompileGrammar(ebnf));
+    const bool marked = std::ranges::any_of(
+        alternatives, [](const std::string& text) { return text.ends_with(kEndMark); });
+    auto grammar = std::make_shared<EarleyGrammar>(state_->compiler.CompileGrammar(ebnf),
+                                                   marked ? state_->mark_tokens : nullptr);
     const std::unique_ptr<Matcher> matcher = grammar->start();
     if (!matcher->complete() && std::ranges::max(matcher->next_tokens()) == 0) {
       fail("no text matches it");
@@ -164,9 +201,16 @@ std::shared_ptr<const CompiledGrammar> Compiler::compile(
   });
 }
 
-void validate_ebnf(const std::string& ebnf) {
-  const xgrammar::TokenizerInfo no_tokens(std::vector<std::string>{});
-  checked([&] { return xgrammar::GrammarCompiler(no_tokens, 1, false).CompileGrammar(ebnf); });
+void validate_ebnf(const std::string& ebnf) { compile_without_tokens(ebnf); }
+
+std::vector<bool> matches_each(const std::string& ebnf, std::span<const std::string> texts) {
+  xgrammar::GrammarMatcher matcher(compile_without_tokens(ebnf));
+  std::vector<bool> matched;
+  for (const std::string& text : texts) {
+    matcher.Reset();
+    matched.push_back(matcher.AcceptString(text) && matcher.IsCompleted());
+  }
+  return matched;
 }
 
 std::string schema_to_ebnf(const std::string& schema, Spacing spacing) {

@@ -6,11 +6,17 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/tokenizer.h"
 
 // All of Strait's use of xgrammar. Whatever it cannot parse, or would ignore, is an Error.
 namespace strait::grammar {
+
+// A grammar's last rule may end with this, for the sake of a counted class that must be followed
+// by a character. That NUL then stands for the end of the text, and no token that has one is
+// allowed.
+inline constexpr std::string_view kEndMark = R"( "\u0000" # the end)";
 
 // One reply's place in a grammar.
 class Matcher {
@@ -52,6 +58,8 @@ class Compiler {
 
 // Fails unless `ebnf` is a valid grammar. Needs no vocabulary, so it is quick.
 void validate_ebnf(const std::string& ebnf);
+// Whether the grammar matches each of the texts. That is quick too.
+std::vector<bool> matches_each(const std::string& ebnf, std::span<const std::string> texts);
 
 enum class Spacing : uint8_t {
   kFree,      // a bounded run of blanks around each punctuation mark

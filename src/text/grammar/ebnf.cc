@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <optional>
 #include <vector>
 
 #include "base/error.h"
+#include "text/grammar/character_class.h"
 #include "text/grammar/compiler.h"
 #include "text/unicode.h"
 
@@ -18,6 +20,8 @@ constexpr int64_t kMaxHintElements = 256;
 constexpr int64_t kMaxRepetitions = 100'000;
 // xgrammar writes a repetition out up to this count, and uses a counter beyond it.
 constexpr int64_t kMaxCopies = 128;
+// Each copy costs a pass over the vocabulary, and so many are cheaper to count.
+constexpr int64_t kLeastCounted = 9;
 
 // The length of the quoted text or character class that starts `text`.
 size_t delimited_length(std::string_view text, char close) {
@@ -83,23 +87,39 @@ size_t regex_item_length(std::string_view rest) {
   return 1 + code_point_at(rest, 1).length;
 }
 
+bool is_class(std::string_view item) {
+  return item[0] == '[' || item == "." ||
+         (item.size() == 2 && item[0] == '\\' &&
+          std::string_view("dDsSwW").find(item[1]) != std::string_view::npos);
+}
+
+// A class that is repeated up to the end of a regex.
+struct Tail {
+  size_t start = 0;  // in the plain text
+  std::string item;
+  Repetition repetition;
+};
+
 // A regex without its anchors, and with '.' spelled out, since xgrammar's matches a line break too.
 struct PlainRegex {
   std::string text;
   bool anchored_start = false;
   bool anchored_end = false;
   int64_t size = 0;
+  std::optional<Tail> tail;
 };
 
 PlainRegex simplify_regex(std::string_view regex, int64_t max_size) {
   struct Part {
     size_t start = 0;  // in the plain text
     int64_t size = 0;
+    bool is_class = false;
   };
   PlainRegex plain;
-  std::vector<Part> groups(1);  // the open ones, inside the whole regex
-  Part last;                    // what a quantifier would repeat
-  bool at_start = true;         // of an alternative
+  bool has_alternatives = false;  // outside any group
+  std::vector<Part> groups(1);    // the open ones, inside the whole regex
+  Part last;                      // what a quantifier would repeat
+  bool at_start = true;           // of an alternative
   for (std::string_view rest = regex; !rest.empty();) {
     std::string_view item = rest.substr(0, regex_item_length(rest));
     if (rest.starts_with("(?=") || rest.starts_with("(?!")) {
@@ -116,6 +136,8 @@ PlainRegex simplify_regex(std::string_view regex, int64_t max_size) {
       continue;
     }
     at_start = item[0] == '(' || item == "|";
+    has_alternatives |= item == "|" && groups.size() == 1;
+    plain.tail.reset();
     Repetition repetition;
     if (item[0] == '(') {
       groups.push_back({.start = plain.text.size()});
@@ -132,8 +154,11 @@ PlainRegex simplify_regex(std::string_view regex, int64_t max_size) {
       }
       if (item[0] == '{') repetition = read_repetition(item);
       groups.back().size += last.size * (repetition.copies() - 1);
+      if (last.is_class && repetition.copies() >= kLeastCounted && !has_alternatives) {
+        plain.tail = {last.start, plain.text.substr(last.start), repetition};
+      }
     } else {
-      last = {plain.text.size(), 1 + static_cast<int64_t>(item.size()) / 32};
+      last = {plain.text.size(), 1 + static_cast<int64_t>(item.size()) / 32, is_class(item)};
       groups.back().size += last.size;
     }
     if (groups.back().size > max_size) {
@@ -199,8 +224,18 @@ std::string regex_expression(std::string_view regex, RegexUse use, SizeBudget& b
   if (use != RegexUse::kAnswer && plain.anchored_start != plain.anchored_end &&
       plain.text.find('|') == std::string::npos) {
     plain.text = plain.anchored_start ? plain.text + ".*" : ".*" + plain.text;
+    if (plain.tail) plain.tail->start += 2;
+    if (plain.anchored_start) plain.tail.reset();
   }
-  return expression(plain.text);
+  // xgrammar counts a negated class, without writing it out, if a character that it excludes comes
+  // next. That is a string's quote, a parameter's line break or the end mark.
+  const auto counted =
+      plain.tail ? as_negated_class(plain.tail->item, expression(plain.tail->item)) : std::nullopt;
+  if (!counted) return expression(plain.text);
+  const auto [min, max] = plain.tail->repetition;
+  const std::string head = plain.text.substr(0, plain.tail->start);
+  return fmt::format("{} {}{{{},{}}}{}", head.empty() ? "" : expression(head), *counted, min,
+                     max < 0 ? "" : std::to_string(max), use == RegexUse::kAnswer ? kEndMark : "");
 }
 
 void check_grammar(std::string_view ebnf) {

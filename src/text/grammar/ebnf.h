@@ -31,6 +31,7 @@ enum class RegexUse : uint8_t {
   kHint,    // the same, where leaving it out is better than a long wait
 };
 
+// A sequence, which must not be put in brackets. That of an answer must end its grammar.
 std::string regex_expression(std::string_view regex, RegexUse use, SizeBudget& budget);
 
 // Fails if a user's grammar is too large, or is more than plain EBNF.
