@@ -19,6 +19,8 @@ HWY_INLINE void widen_fp8_line(const std::byte* line, F16* HWY_RESTRICT target) 
 inline constexpr int kFp8Terms = layout_of(Format::kFp8Block).block;
 inline constexpr int kFp8Bytes = kFp8Terms * kStripWidth;
 
+using Fp8Prefetcher = StreamPrefetcher<kStreams * kQuadBytes>;
+
 HWY_INLINE Vector fp8_scales(const std::byte* block, int row) {
   return hn::Mul(load(reinterpret_cast<const float*>(block) + row), splat(kFp8Shortfall));
 }
@@ -27,20 +29,23 @@ HWY_INLINE Vector fp8_scales(const std::byte* block, int row) {
 // which keeps all the vector units busy, and no load waits for a store.
 HWY_INLINE void add_fp8_block(const F16* halves, const float* x, const std::byte* scales,
                               const std::byte* next_codes, F16* next_halves,
-                              StreamPrefetcher<kQuadBytes>& prefetcher, float* out) {
+                              Fp8Prefetcher& prefetcher, float* out) {
   Vector sums[4][kStripVectors];
   HWY_UNROLL(16)
   for (int i = 0; i < 4 * kStripVectors; ++i) sums[i / kStripVectors][i % kStripVectors] = zeros();
-  HWY_UNROLL(4)
-  for (int64_t first = 0; first < kFp8Bytes; first += kQuadBytes, x += 4) {
+  HWY_UNROLL(1)
+  for (int64_t first = 0; first < kFp8Bytes;) {
     prefetcher.advance();
-    widen_fp8_line(next_codes + first, next_halves + first);
     HWY_UNROLL(4)
-    for (int term = 0; term < 4; ++term) {
+    for (int line = 0; line < kStreams; ++line, first += kQuadBytes, x += 4) {
+      widen_fp8_line(next_codes + first, next_halves + first);
       HWY_UNROLL(4)
-      for (int v = 0; v < kStripVectors; ++v) {
-        const Vector weights = load(halves + first + term * kStripWidth + v * kLanes);
-        sums[term][v] = hn::MulAdd(weights, splat(x[term]), sums[term][v]);
+      for (int term = 0; term < 4; ++term) {
+        HWY_UNROLL(4)
+        for (int v = 0; v < kStripVectors; ++v) {
+          const Vector weights = load(halves + first + term * kStripWidth + v * kLanes);
+          sums[term][v] = hn::MulAdd(weights, splat(x[term]), sums[term][v]);
+        }
       }
     }
   }
@@ -70,7 +75,7 @@ HWY_NOINLINE inline void multiply_fp8_row(const Strips& strips, const float* ope
       const int64_t codes = first_codes + block * code_stride;
       const int term = block * kFp8Terms;
       const float* x = operands + term / kBlockDepth * kOperandStride + term % kBlockDepth;
-      StreamPrefetcher<kQuadBytes> prefetcher(streams, codes + code_stride + kPackedLead);
+      Fp8Prefetcher prefetcher(streams, codes + code_stride + kPackedLead);
       for (int i = 0; i < streams.count; ++i) {
         // After the last block nothing comes, and some other is widened in vain.
         const std::byte* next = i + 1 < streams.count

@@ -18,26 +18,29 @@ struct Streams {
   std::array<const std::byte*, kStreams> strips;
 };
 
-// Prefetches kStreams strips in turn, however the arithmetic goes through them: memory is fastest
-// when the requests of several streams are interleaved finely.
+// Prefetches all the strips side by side, however the arithmetic goes through them. Each has its
+// own instructions: one that went from strip to strip would train the processor's stride prefetcher
+// to fetch a fifth, which costs a third of the bandwidth on Zen 5.
 template <int kBytes>
 class StreamPrefetcher {
  public:
   HWY_INLINE StreamPrefetcher(const Streams& streams, int64_t offset)
-      : a_(streams[0] + offset),
-        b_(streams[1] + offset),
-        c_(streams[2] + offset),
-        d_(streams[3] + offset) {}
+      : strips_(streams.strips), offset_(offset) {}
 
+  // By kBytes in all.
   HWY_INLINE void advance() {
-    HWY_UNROLL(9)
-    for (int i = 0; i < kBytes; i += kLineBytes) hwy::Prefetch(a_ + i);
-    a_ = std::exchange(b_, std::exchange(c_, std::exchange(d_, a_ + kBytes)));
+    constexpr int kShare = ceil_div(kBytes, kStreams);
+    HWY_UNROLL(3)
+    for (int i = 0; i < kShare; i += kLineBytes) {
+      HWY_UNROLL(4)
+      for (const std::byte* strip : strips_) hwy::Prefetch(strip + offset_ + i);
+    }
+    offset_ += kShare;
   }
 
  private:
-  static_assert(kStreams == 4);
-  const std::byte *a_, *b_, *c_, *d_;
+  std::array<const std::byte*, kStreams> strips_;
+  int64_t offset_;
 };
 
 }  // namespace strait::cpu::HWY_NAMESPACE
