@@ -32,10 +32,10 @@ inline constexpr int kSumStride = (kTaskPanels + 1) * kPanelWidth;
 // Rows of operands that a thread keeps: a block of one depth, or a few rows of every depth.
 inline constexpr int kOperandRows = 128;
 
-// A quantised matrix goes in steps of this many terms. An int8 input has two scales and three sums
+// A quantised matrix goes in steps of this many terms. An int8 input has two scales and six sums
 // for each step.
 inline constexpr int kStepTerms = 32;
-inline constexpr int kInputScaleFloats = 5;
+inline constexpr int kInputScaleFloats = 8;
 
 // A thread's room for the part of a quantised matrix that it has unpacked.
 inline constexpr int kWeightTileFloats = kPanelWidth * kBlockDepth;

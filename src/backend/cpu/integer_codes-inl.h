@@ -33,7 +33,16 @@ class PackedStep {
                                                                 : kE2M1 ? 16 + 12
                                                                         : (1 << kLayout.bits) - 1);
   // The byte that stands for zero.
-  static constexpr int kZero = kKind.is_signed ? 0 : kWholeByte ? 128 : kE2M1 ? 16 : kLayout.zero;
+  static constexpr int kZero = kKind.is_signed() ? 0
+                               : kWholeByte      ? kCentre
+                               : kE2M1           ? 16
+                                                 : kLayout.zero;
+
+  // With VNNI, unpacking lifts a fixed zero to kCentre, which spares the tiles an offset.
+  static constexpr bool kCentred = kHasVnni && kZero != 0;
+  static constexpr int kLift = kCentred ? kCentre - kZero : 0;
+  static constexpr DotKind kTileKind{kKind.groups, kKind.quads, kKind.run,
+                                     kCentred ? Zero::kCentred : kKind.zero};
 
   HWY_INLINE PackedStep(const std::byte* strip, int step)
       : strip_(strip),
@@ -57,7 +66,7 @@ class PackedStep {
     if constexpr (kLayout.codes != Codes::kInteger) {
       return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTable.data()), codes);
     }
-    return kKind.is_signed ? hn::Xor(codes, hn::Set(kBytes, 128)) : codes;
+    return kKind.is_signed() ? hn::Xor(codes, hn::Set(kBytes, 128)) : codes;
   }
 
   HWY_INLINE Scaling of_block(int vector) const {
@@ -101,7 +110,7 @@ class PackedStep {
       const Scaling factors = of_group(group, vector);
       result = {hn::Mul(block.scale, factors.scale), hn::Mul(block.offset, factors.offset)};
     }
-    if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero));
+    if constexpr (kZero != 0) result.offset = hn::Mul(result.scale, splat(-kZero - kLift));
     return result;
   }
 
@@ -135,7 +144,7 @@ class PackedStep {
 
  private:
   static_assert(kZero == 0 || kLayout.offsets == Offsets::kNone);
-  static_assert(!kKind.is_signed || kLayout.offsets == Offsets::kNone);
+  static_assert(!kKind.is_signed() || kLayout.offsets == Offsets::kNone);
   static constexpr hn::Repartition<uint16_t, Floats> kWords{};
 
   alignas(16) static constexpr std::array<uint8_t, 16> kTable = [] {
@@ -178,21 +187,27 @@ struct alignas(kLineBytes) UnpackedStep {
   } groups[2];
 };
 
-// Fills target[0], target[stride], ...
-using Unpacker = void (*)(const std::byte* strip, int first_step, int steps, UnpackedStep* target,
-                          int stride);
+// Fills target[0], target[stride], ... Each step prefetches `upcoming_bytes` more from `upcoming`,
+// and the end of those is returned.
+using Unpacker = const std::byte* (*)(const std::byte* strip, int first_step, int steps,
+                                      UnpackedStep* target, int stride, const std::byte* upcoming,
+                                      int upcoming_bytes);
 
 template <Format kFormat>
-HWY_NOINLINE void unpack(const std::byte* strip, int first_step, int steps,
-                         UnpackedStep* HWY_RESTRICT target, int stride) {
+HWY_NOINLINE const std::byte* unpack(const std::byte* strip, int first_step, int steps,
+                                     UnpackedStep* HWY_RESTRICT target, int stride,
+                                     const std::byte* upcoming, int upcoming_bytes) {
   using Step = PackedStep<kFormat>;
   for (int index = first_step; index < first_step + steps; ++index, target += stride) {
     const Step step(strip, index);
+    prefetch(upcoming, upcoming_bytes);
+    upcoming += upcoming_bytes;
     HWY_UNROLL(1)
     for (int v = 0; v < kStripVectors; ++v) {
       HWY_UNROLL(8)
       for (int i = 0; i < kStepQuads; ++i) {
-        hn::Store(step.quad(i, v), kBytes, target->quads[i] + 4 * v * kLanes);
+        hn::Store(hn::Add(step.quad(i, v), hn::Set(kBytes, Step::kLift)), kBytes,
+                  target->quads[i] + 4 * v * kLanes);
       }
       HWY_UNROLL(2)
       for (int group = 0; group < Step::kKind.groups; ++group) {
@@ -202,14 +217,15 @@ HWY_NOINLINE void unpack(const std::byte* strip, int first_step, int steps,
       }
     }
   }
+  return upcoming;
 }
 
 HWY_NOINLINE inline void dequantise_with(Unpacker unpacker, DotKind kind, const std::byte* strip,
                                          int first_step, int steps, float* target) {
-  const Ints sign = hn::Set(kInts, kind.is_signed ? 128 : 0);
+  const Ints sign = hn::Set(kInts, kind.is_signed() ? 128 : 0);
   for (int index = first_step; index < first_step + steps; ++index) {
     UnpackedStep step;
-    unpacker(strip, index, 1, &step, 1);
+    unpacker(strip, index, 1, &step, 1, strip, 0);
     for (int i = 0; i < kStepQuads; ++i, target += 4 * kStripWidth) {
       const auto& group = step.groups[i < kind.quads ? 0 : 1];
       for (int row = 0; row < kStripWidth; row += kLanes) {

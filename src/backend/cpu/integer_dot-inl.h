@@ -14,18 +14,28 @@ using Ints = hn::Vec<decltype(kInts)>;
 inline constexpr bool kHasVnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
 inline constexpr bool kSumsPairs = HWY_ARCH_X86 && !kHasVnni;
 
+// How a byte's distance from the weight's zero is made up for.
+enum class Zero {
+  kOffset,   // by an offset that multiplies the input's sum
+  kSigned,   // the bytes are signed, and there is none
+  kCentred,  // it is kCentre, and the dot product starts from minus that much
+};
+
 // All that the multiplication of unpacked weights depends on. Many formats share a kind.
 struct DotKind {
-  int groups;      // of a step
-  int quads;       // of a group: the terms that share a scale
-  int run;         // how many quads' pairs can be added in 16 bits, if pairs are what is summed
-  bool is_signed;  // the weights are, and they have no offset
+  int groups;  // of a step
+  int quads;   // of a group: the terms that share a scale
+  int run;     // how many quads' pairs can be added in 16 bits, if pairs are what is summed
+  Zero zero;
+
+  constexpr bool is_signed() const { return zero == Zero::kSigned; }
 };
 
 // For weights from 0 to `largest`.
 constexpr DotKind dot_kind(int group, int largest) {
-  DotKind kind{kStepTerms / group, group / 4, group / 4, largest > 127 && !kHasVnni};
-  while (kSumsPairs && !kind.is_signed && kind.run * 2 * largest * 127 > 32767) kind.run /= 2;
+  DotKind kind{kStepTerms / group, group / 4, group / 4,
+               largest > 127 && !kHasVnni ? Zero::kSigned : Zero::kOffset};
+  while (kSumsPairs && !kind.is_signed() && kind.run * 2 * largest * 127 > 32767) kind.run /= 2;
   return kind;
 }
 
@@ -45,7 +55,7 @@ HWY_INLINE Ints add_quad(Bytes weights, Ints input, const Ints& sum, bool first)
     return hn::SumOfMulQuadAccumulate(kInts, weights, x, first ? hn::Zero(kInts) : sum);
   } else if constexpr (!kSumsPairs) {
     return hn::SumOfMulQuadAccumulate(kInts, w, x, first ? hn::Zero(kInts) : sum);
-  } else if constexpr (kKind.is_signed) {
+  } else if constexpr (kKind.is_signed()) {
     // One operand takes the other's signs, so that no pair saturates.
     const auto giver = kSignsToWeights ? x : w;
     const auto taker = kSignsToWeights ? w : x;
@@ -79,7 +89,9 @@ HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
         Ints& sum = sums[row][v];
-        sum = add_quad<kKind, kSignsToWeights>(quads[v], x, sum, i % kKind.run == 0);
+        constexpr bool kCentred = kKind.zero == Zero::kCentred;
+        if (kCentred && i == 0) sum = input.template start<kKind>(group, row);
+        sum = add_quad<kKind, kSignsToWeights>(quads[v], x, sum, !kCentred && i % kKind.run == 0);
         pin(sum);
       }
     }
@@ -89,7 +101,7 @@ HWY_INLINE void dot_group(const Weights& weights, const Input& input, int group,
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
         Ints sum = sums[row][v];
-        if constexpr (kSumsPairs && !kKind.is_signed) {
+        if constexpr (kSumsPairs && !kKind.is_signed()) {
           auto factors = hn::Set(kShorts, 1);
           if constexpr (requires { weights.pair_factors(group, v); })
             factors = weights.pair_factors(group, v);
@@ -120,6 +132,12 @@ struct InputStep {
   HWY_INLINE Vector sum(int group, int row) const {
     const InputScales& scales = rows[row].scales[step];
     return splat(kKind.groups == 1 ? scales.sum : scales.half_sums[group]);
+  }
+
+  template <DotKind kKind>
+  HWY_INLINE Ints start(int group, int row) const {
+    const InputScales& scales = rows[row].scales[step];
+    return hn::Set(kInts, kKind.groups == 1 ? scales.start : scales.half_starts[group]);
   }
 };
 
@@ -158,9 +176,12 @@ inline void round_input(const void* source, int count, int block, Int8Row target
         sum = hn::Add(sum, codes);
       }
       scales.half_scales[half] = top / 127;
-      scales.half_sums[half] = top / 127 * static_cast<float>(hn::ReduceSum(kInts, sum));
+      const int total = hn::ReduceSum(kInts, sum);
+      scales.half_sums[half] = top / 127 * static_cast<float>(total);
+      scales.half_starts[half] = -kCentre * total;
     }
     scales.sum = scales.half_sums[0] + scales.half_sums[1];
+    scales.start = scales.half_starts[0] + scales.half_starts[1];
     target.scales[first / kStepTerms] = scales;
   }
 }

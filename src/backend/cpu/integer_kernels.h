@@ -9,11 +9,16 @@
 // The kernels for matrices whose codes stand for integers: every quantised format but FP8.
 namespace strait::cpu {
 
+// The byte that stands for zero among unsigned weights.
+inline constexpr int kCentre = 128;
+
 // What goes with the int8 codes of one step of input.
 struct InputScales {
   float half_scales[2];  // equal, unless the block is half a step
   float sum;  // of the numbers that the codes stand for, which a weight's offset multiplies
   float half_sums[2];
+  int32_t start;  // of a dot product with bytes that are kCentre too high
+  int32_t half_starts[2];
 };
 static_assert(sizeof(InputScales) == kInputScaleFloats * sizeof(float));
 

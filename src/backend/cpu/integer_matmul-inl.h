@@ -178,7 +178,8 @@ void multiply_integer_tile(const IntegerTile& tile) {
         for (int v = 0; v < kTileVectors; ++v) {
           const Scaling weights = step.scaling(group, v);
           Vector& sum = sums[row][v];
-          if (!kKind.is_signed) sum = hn::MulAdd(weights.offset, input.sum<kKind>(group, row), sum);
+          if (kKind.zero == Zero::kOffset)
+            sum = hn::MulAdd(weights.offset, input.sum<kKind>(group, row), sum);
           sum = hn::MulAdd(as_floats(dots[row][v]), hn::Mul(weights.scale, input.scale(group, row)),
                            sum);
         }
@@ -202,6 +203,12 @@ inline constexpr TilesByRows kTilesOf = []<int... kIndex>(std::integer_sequence<
   return TilesByRows{multiply_integer_tile<kKind, kIndex + 1>...};
 }(std::make_integer_sequence<int, kIntegerTileRows>());
 
+// Two tiles share what is left, since a low one waits on its own sums.
+constexpr int next_tile_rows(int left) {
+  if (left >= 2 * kIntegerTileRows) return kIntegerTileRows;
+  return left > kIntegerTileRows ? left / 2 : left;
+}
+
 HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpacker unpacker,
                                            const TilesByRows& tiles) {
   auto* slab = static_cast<UnpackedStep*>(product.tile);
@@ -209,23 +216,27 @@ HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpack
   const int depth = product.steps();
   const auto step_bytes =
       static_cast<int>(ceil_div<int64_t>(product.strips.matrix.strip_bytes(), depth));
-  const int share = ceil_div(step_bytes, ceil_div(rows, kIntegerTileRows));
+  // Unpacking takes as long as two rows do. It prefetches its share, so that memory never rests.
+  constexpr int kUnpackingRows = 2;
+  const int row_share = ceil_div(step_bytes, rows + kUnpackingRows);
   for (int strip = 0; strip < product.strips.count; strip += kTileStrips) {
     for (int first = 0; first < depth; first += kSlabSteps) {
       const int steps = std::min(kSlabSteps, depth - first);
-      IntegerTile tile{slab, first, steps, product.rows.data(), product.sums + strip * kStripWidth,
-                       {},   share};
+      IntegerTile tile{slab, first, steps, product.rows.data(), product.sums + strip * kStripWidth};
       for (int i = 0; i < kTileStrips; ++i) {
         const std::byte* weights = product.strips[strip + i];
-        unpacker(weights, first, steps, slab + i, kTileStrips);
-        tile.upcoming[i] = first + steps < depth ? weights + (first + steps) * step_bytes
-                                                 : product.strips[strip + kTileStrips + i];
+        const std::byte* next = first + steps < depth ? weights + (first + steps) * step_bytes
+                                                      : product.strips[strip + kTileStrips + i];
+        tile.upcoming[i] = unpacker(weights, first, steps, slab + i, kTileStrips, next,
+                                    kUnpackingRows * row_share);
       }
-      for (int left = rows; left > 0; left -= kIntegerTileRows) {
-        tiles[std::min(left, kIntegerTileRows) - 1](tile);
-        tile.rows += kIntegerTileRows;
-        tile.sums += kIntegerTileRows * kSumStride;
-        for (const std::byte*& upcoming : tile.upcoming) upcoming += steps * share;
+      for (int left = rows, count = 0; left > 0; left -= count) {
+        count = next_tile_rows(left);
+        tile.upcoming_bytes = count * row_share;
+        tiles[count - 1](tile);
+        tile.rows += count;
+        tile.sums += count * kSumStride;
+        for (const std::byte*& upcoming : tile.upcoming) upcoming += steps * tile.upcoming_bytes;
       }
     }
   }
@@ -250,7 +261,7 @@ template <Format kFormat>
 void multiply_integers(const IntegerProduct& product) {
   if (product.rows.size() == 1) return multiply_packed(product, multiply_streams<kFormat, 1>);
   if (product.rows.size() == 2) return multiply_packed(product, multiply_streams<kFormat, 2>);
-  multiply_unpacked(product, unpack<kFormat>, kTilesOf<PackedStep<kFormat>::kKind>);
+  multiply_unpacked(product, unpack<kFormat>, kTilesOf<PackedStep<kFormat>::kTileKind>);
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE
