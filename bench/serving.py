@@ -41,9 +41,9 @@ def user(text: str) -> Json:
     return {"role": "user", "content": text}
 
 
-async def text_of_length(server: Server, tokens: int) -> str:
+async def text_of_length(server: Server, tokens: int, corpus: str = CORPUS) -> str:
     """Close to so many tokens."""
-    source = CORPUS * (1 + 8 * tokens // len(CORPUS))
+    source = corpus * (1 + 8 * tokens // len(corpus))
     size = tokens
     for _ in range(4):
         reply, _ = await server.fetch("/tokenize", {"prompt": source[:size]})
@@ -106,7 +106,8 @@ async def second_turn(server: Server, options: argparse.Namespace) -> None:
 
 
 async def tokenize(server: Server, options: argparse.Namespace) -> None:
-    text = await text_of_length(server, options.tokenize_tokens)
+    corpus = options.tokenize_file.read_text() if options.tokenize_file else CORPUS
+    text = await text_of_length(server, options.tokenize_tokens, corpus)
     step = len(text) // 101 + 1
     messages = [
         {"role": ["user", "assistant"][turn % 2], "content": text[turn * step :][:step]}
@@ -240,6 +241,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--turn-tokens", type=int, default=20_000)
     parser.add_argument("--tokenize-tokens", type=int, default=100_000)
+    parser.add_argument("--tokenize-file", type=Path, help="text in place of the English")
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--requests", type=int, default=10_000)
     words = sys.argv[1:]

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -43,7 +44,16 @@ constexpr int kIdBits = 21;
 constexpr int32_t kLowIds = 256;
 constexpr int kRankBits = 22;
 constexpr uint32_t kNoRank = (1U << kRankBits) - 1;
+constexpr int32_t kPairsAhead = 64;
+constexpr size_t kLongPieceBytes = 1 << 16;
+constexpr uint32_t kEmptyIdSlot = UINT32_MAX;
 constexpr uint64_t kEmptyRankSlot = UINT64_MAX;
+
+size_t hash_of(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
+
+// The highest bit of a slot stays clear, so that none is taken for empty.
+uint32_t tag_of(size_t hash) { return hash >> (33 + kIdBits) << kIdBits; }
+int32_t id_in(uint32_t slot) { return static_cast<int32_t>(slot & ((1U << kIdBits) - 1)); }
 
 uint64_t pair_of(int32_t left, int32_t right) {
   return (static_cast<uint64_t>(left) << kIdBits) | static_cast<uint64_t>(right);
@@ -51,12 +61,16 @@ uint64_t pair_of(int32_t left, int32_t right) {
 
 uint64_t hash_of(uint64_t pair) { return pair * 0x9E3779B97F4A7C15; }
 
+size_t home_of(uint64_t pair) { return hash_of(pair) >> 36; }
+
 // Where the Bloom filter keeps a pair: three bits of one word.
 size_t filter_word(uint64_t hash, size_t words) { return (hash >> 44) & (words - 1); }
 uint64_t filter_bits(uint64_t hash) {
   const auto bit = [&](int shift) { return uint64_t{1} << ((hash >> shift) & 63); };
   return bit(26) | bit(32) | bit(38);
 }
+
+uint64_t tree_entry(uint64_t rank, uint32_t at) { return rank << 32 | at; }
 
 size_t slots_for(size_t keys) { return std::bit_ceil(2 * keys + 1); }
 
@@ -79,7 +93,7 @@ struct Bpe::EarliestMerges {
 };
 
 Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges)
-    : id_slots_(slots_for(tokens.size()), kNone),
+    : id_slots_(slots_for(tokens.size()), kEmptyIdSlot),
       rank_slots_(slots_for(merges.size()), kEmptyRankSlot),
       pair_filter_(std::bit_ceil(merges.size() / 8)),
       low_ranks_(kLowIds * kLowIds, kNoRank),
@@ -97,12 +111,14 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
     if (!in_alphabet) bytes_ += token;
     offsets_.push_back(bytes_.size());
     const int32_t id = size() - 1;
-    if (in_alphabet && !token.empty()) id_slots_[id_slot(bytes(id))] = id;
+    const size_t hash = hash_of(bytes(id));
+    if (in_alphabet && !token.empty()) id_slots_[id_slot(bytes(id), hash)] = tag_of(hash) | id;
   }
   bytes_.shrink_to_fit();
   for (int byte = 0; byte < 256; ++byte) {
     byte_ids_[byte] = find(std::string(1, static_cast<char>(byte)));
   }
+  has_all_bytes_ = std::ranges::count(byte_ids_, kNone) == 0;
 
   merged_ids_.reserve(merges.size());
   EarliestMerges earliest(tokens.size());
@@ -158,9 +174,7 @@ Bpe::Character Bpe::analyse_character(std::string_view text, const EarliestMerge
     if (earliest.before_any[symbols.back()] <= latest) return {};
     after_ascii &= earliest.after_ascii[symbols.front()] > latest;
     after_other &= earliest.after_other[symbols.front()] > latest;
-    if (symbols.size() == 1) {
-      return {after_ascii ? symbols[0] : kNone, after_other ? symbols[0] : kNone};
-    }
+    if (symbols.size() == 1) return {symbols[0], after_ascii, after_other};
     symbols[at] = merged_ids_[rank(symbols[at], symbols[at + 1])];
     symbols.erase(symbols.begin() + at + 1);
   }
@@ -175,29 +189,48 @@ std::string Bpe::name(int32_t id) const {
   return letters;
 }
 
-size_t Bpe::id_slot(std::string_view key) const {
-  return probe(id_slots_, kNone, std::hash<std::string_view>()(key),
-               [&](int32_t id) { return bytes(id) == key; });
+int32_t Bpe::find(std::string_view bytes) const {
+  const uint32_t slot = id_slots_[id_slot(bytes, hash_of(bytes))];
+  return slot == kEmptyIdSlot ? kNone : id_in(slot);
 }
 
-size_t Bpe::rank_slot(uint64_t pair) const {
-  return probe(rank_slots_, kEmptyRankSlot, hash_of(pair) >> 36,
+size_t Bpe::id_slot(std::string_view key, size_t hash) const {
+  return probe(id_slots_, kEmptyIdSlot, hash, [&](uint32_t slot) {
+    return slot - id_in(slot) == tag_of(hash) && bytes(id_in(slot)) == key;
+  });
+}
+
+inline size_t Bpe::rank_slot(uint64_t pair) const {
+  return probe(rank_slots_, kEmptyRankSlot, home_of(pair),
                [&](uint64_t slot) { return slot >> kRankBits == pair; });
 }
 
-uint32_t Bpe::rank(int32_t left, int32_t right) const {
-  if ((left | right) < kLowIds) return low_ranks_[left * kLowIds + right];
-  const uint64_t pair = pair_of(left, right);
+inline bool Bpe::may_merge(uint64_t pair) const {
   const uint64_t bits = filter_bits(hash_of(pair));
-  if ((pair_filter_[filter_word(hash_of(pair), pair_filter_.size())] & bits) != bits)
-    return kNoRank;
-  return rank_slots_[rank_slot(pair)] & kNoRank;
+  return (pair_filter_[filter_word(hash_of(pair), pair_filter_.size())] & bits) == bits;
 }
 
-int32_t Bpe::first_symbols(std::string_view piece, Workspace::Symbol* symbols) const {
+inline uint32_t Bpe::rank(int32_t left, int32_t right) const {
+  if ((left | right) < kLowIds) return low_ranks_[left * kLowIds + right];
+  const uint64_t pair = pair_of(left, right);
+  if (!may_merge(pair)) return kNoRank;
+  const uint32_t found = rank_slots_[rank_slot(pair)] & kNoRank;
+  __builtin_prefetch(merged_ids_.data() + std::min<size_t>(found, merged_ids_.size()));
+  return found;
+}
+
+// With no branch, which would be mispredicted half of the time.
+[[gnu::always_inline]] inline void Bpe::prefetch_rank(int32_t left, int32_t right) const {
+  const uint64_t pair = pair_of(left, right);
+  __builtin_prefetch(&rank_slots_[(home_of(pair) & (rank_slots_.size() - 1)) * may_merge(pair)], 0,
+                     0);
+}
+
+int32_t Bpe::first_symbols(std::string_view piece, Symbol* symbols) const {
   int32_t count = 0;
   // Otherwise a character's neighbours may not be the bytes beside it.
   const bool whole_characters =
+      has_all_bytes_ ||
       std::ranges::none_of(piece, [&](unsigned char byte) { return byte_ids_[byte] == kNone; });
   for (size_t at = 0; at < piece.size();) {
     int32_t id = byte_id(piece[at]);
@@ -206,10 +239,8 @@ int32_t Bpe::first_symbols(std::string_view piece, Workspace::Symbol* symbols) c
       const CodePoint point = code_point_at(piece, at);
       const Character whole =
           point.length < 4 && point.value > 0 ? characters_[point.value] : Character();
-      const int32_t token =
-          at > 0 && is_ascii(piece[at - 1]) ? whole.after_ascii : whole.after_other;
-      if (token != kNone) {
-        id = token;
+      if (at > 0 && is_ascii(piece[at - 1]) ? whole.after_ascii : whole.after_other) {
+        id = whole.id;
         length = point.length;
       }
     }
@@ -222,63 +253,99 @@ int32_t Bpe::first_symbols(std::string_view piece, Workspace::Symbol* symbols) c
   return count;
 }
 
-void Bpe::merge(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const {
-  const int32_t whole = find(piece);
-  if (whole != kNone && merges_whole_[whole].load(std::memory_order_relaxed)) {
-    return ids.push_back(whole);
+void Bpe::Merger::add(std::string_view text) {
+  const int32_t whole = bpe_.find(text);
+  if (whole != kNone && bpe_.merges_whole_[whole].load(std::memory_order_relaxed)) {
+    return ids_.push_back(whole);
   }
-  const size_t before = ids.size();
-  merge_symbols(piece, ids, workspace);
-  if (ids.size() == before + 1 && ids.back() == whole) {
-    merges_whole_[whole].store(true, std::memory_order_relaxed);
+  Piece& piece = pieces_[count_];
+  if (piece.symbols.size() <= text.size()) {
+    piece.symbols.resize(text.size() + 1);
+    piece.tree.resize(2 * text.size());
+  }
+  piece.size = bpe_.first_symbols(text, piece.symbols.data());
+  if (piece.size == 0) return;
+  piece.whole = whole;
+  piece.place = ids_.size();
+  ids_.resize(piece.place + piece.size, kNone);
+  for (int32_t at = 1; at < std::min(piece.size, kPairsAhead); ++at) {
+    bpe_.prefetch_rank(piece.symbols[at - 1].id, piece.symbols[at].id);
+  }
+  // So that only one long piece at a time holds memory.
+  if (++count_ == pieces_.size() || text.size() > kLongPieceBytes) {
+    finish();
+    if (text.size() > kLongPieceBytes) piece = {};
   }
 }
 
-void Bpe::merge_symbols(std::string_view piece, std::vector<int32_t>& ids,
-                        Workspace& workspace) const {
-  // A leaf holds the rank of a symbol's merge with the next, then its position; a node holds the
-  // lesser of its two children. So the root is the merge of lowest rank, from the left.
-  const auto entry = [](uint64_t rank, uint32_t at) { return (rank << 32) | at; };
-  if (workspace.symbols.size() <= piece.size()) {
-    workspace.symbols.resize(piece.size() + 1);
-    workspace.tournament.resize(2 * piece.size());
+void Bpe::Merger::finish() {
+  std::array<Piece*, std::tuple_size_v<decltype(pieces_)>> open{};
+  size_t left = 0;
+  const auto take_turn = [&](Piece& piece) {
+    if (!merge_once(piece)) return write(piece);
+    open[left++] = &piece;
+  };
+  for (Piece& piece : std::span(pieces_).first(count_)) rank_all(piece);
+  for (Piece& piece : std::span(pieces_).first(std::exchange(count_, 0))) take_turn(piece);
+  while (left > 0) {
+    for (Piece* piece : std::span(open).first(std::exchange(left, 0))) {
+      const int32_t previous = piece->symbols[piece->merged].previous;
+      if (previous >= 0) piece->set_rank(previous, rank_after(*piece, previous));
+      piece->set_rank(piece->merged, rank_after(*piece, piece->merged));
+      take_turn(*piece);
+    }
   }
-  Workspace::Symbol* const symbols = workspace.symbols.data();
-  uint64_t* const tree = workspace.tournament.data();
-  const int32_t end = first_symbols(piece, symbols);
-  if (end == 0) return;
-  const auto leaves = static_cast<size_t>(end);
-  for (int32_t at = 0; at < end; ++at) {
-    tree[leaves + at] =
-        entry(at + 1 < end ? rank(symbols[at].id, symbols[at + 1].id) : kNoRank, at);
+}
+
+inline void Bpe::Merger::Piece::set_rank(int32_t at, uint32_t rank) {
+  uint64_t* const nodes = tree.data();
+  uint64_t least = tree_entry(rank, at);
+  size_t node = size_t{0} + size + at;
+  if (nodes[node] == least) return;
+  for (; node > 1; node /= 2) {
+    nodes[node] = least;
+    least = std::min(least, nodes[node ^ 1]);
   }
+  nodes[node] = least;
+}
+
+inline uint32_t Bpe::Merger::rank_after(const Piece& piece, int32_t at) const {
+  const Symbol& symbol = piece.symbols[at];
+  return symbol.next == piece.size ? kNoRank : bpe_.rank(symbol.id, piece.symbols[symbol.next].id);
+}
+
+void Bpe::Merger::rank_all(Piece& piece) const {
+  uint64_t* const tree = piece.tree.data();
+  const auto leaves = static_cast<size_t>(piece.size);
+  for (int32_t at = 0; at < piece.size; ++at)
+    tree[leaves + at] = tree_entry(rank_after(piece, at), at);
   for (size_t node = leaves - 1; node > 0; --node) {
     tree[node] = std::min(tree[2 * node], tree[2 * node + 1]);
   }
+}
 
-  const auto set_rank = [&](int32_t at, uint32_t rank) {
-    uint64_t least = entry(rank, at);
-    size_t node = leaves + at;
-    for (; node > 1; node /= 2) {
-      tree[node] = least;
-      least = std::min(least, tree[node ^ 1]);
-    }
-    tree[node] = least;
-  };
-  while (tree[1] >> 32 != kNoRank) {
-    const auto at = static_cast<int32_t>(tree[1]);
-    auto& [id, previous, next] = symbols[at];
-    const int32_t absorbed = next;
-    id = merged_ids_[tree[1] >> 32];
-    next = symbols[absorbed].next;
-    symbols[next].previous = at;
-    const uint32_t with_previous = previous < 0 ? kNoRank : rank(symbols[previous].id, id);
-    const uint32_t with_next = next == end ? kNoRank : rank(id, symbols[next].id);
-    set_rank(absorbed, kNoRank);
-    if (previous >= 0) set_rank(previous, with_previous);
-    set_rank(at, with_next);
+bool Bpe::Merger::merge_once(Piece& piece) const {
+  const uint64_t root = piece.tree[1];
+  if (root >> 32 == kNoRank) return false;
+  Symbol* const symbols = piece.symbols.data();
+  piece.merged = static_cast<int32_t>(root);
+  auto& [id, previous, next] = symbols[piece.merged];
+  piece.set_rank(next, kNoRank);
+  id = bpe_.merged_ids_[root >> 32];
+  next = symbols[next].next;
+  symbols[next].previous = piece.merged;
+  if (previous >= 0) bpe_.prefetch_rank(symbols[previous].id, id);
+  if (next != piece.size) bpe_.prefetch_rank(id, symbols[next].id);
+  return true;
+}
+
+void Bpe::Merger::write(const Piece& piece) {
+  const Symbol* const symbols = piece.symbols.data();
+  int32_t* id = &ids_[piece.place];
+  for (int32_t at = 0; at != piece.size; at = symbols[at].next) *id++ = symbols[at].id;
+  if (symbols[0].next == piece.size && symbols[0].id == piece.whole) {
+    bpe_.merges_whole_[piece.whole].store(true, std::memory_order_relaxed);
   }
-  for (int32_t at = 0; at != end; at = symbols[at].next) ids.push_back(symbols[at].id);
 }
 
 }  // namespace strait

@@ -22,49 +22,44 @@ class Bpe {
     return {bytes_.data() + offsets_[id], offsets_[id + 1] - offsets_[id]};
   }
   int32_t byte_id(char byte) const { return byte_ids_[static_cast<unsigned char>(byte)]; }
-  int32_t find(std::string_view bytes) const { return id_slots_[id_slot(bytes)]; }
+  int32_t find(std::string_view bytes) const;
 
   // A token as the tokenizer's file spells it.
   std::string name(int32_t id) const;
 
-  // Memory that one merge() after another may use.
-  struct Workspace {
-    struct Symbol {
-      int32_t id, previous, next;
-    };
-    std::vector<Symbol> symbols;
-    std::vector<uint64_t> tournament;
-  };
-
-  // Appends the tokens of one piece of text, in time O(n log n).
-  void merge(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const;
+  class Merger;
 
  private:
   // A character of two or three bytes that is sure to become one token before any part of it joins
   // a neighbour, so that merging may start from that token. Whether it is sure depends on whether
   // the byte before it is ASCII.
   struct Character {
-    int32_t after_ascii = kNone, after_other = kNone;
+    int32_t id : 30 = kNone;
+    bool after_ascii : 1 = false, after_other : 1 = false;
   };
   struct EarliestMerges;
+  struct Symbol {
+    int32_t id, previous, next;
+  };
 
-  void merge_symbols(std::string_view piece, std::vector<int32_t>& ids, Workspace& workspace) const;
   Character analyse_character(std::string_view text, const EarliestMerges& earliest) const;
   // Fills the symbols that merging starts from, and returns their number.
-  int32_t first_symbols(std::string_view piece, Workspace::Symbol* symbols) const;
+  int32_t first_symbols(std::string_view piece, Symbol* symbols) const;
 
   // Where a key is, or else the empty slot where it belongs.
-  size_t id_slot(std::string_view bytes) const;
+  size_t id_slot(std::string_view bytes, size_t hash) const;
   size_t rank_slot(uint64_t pair) const;
   // The highest rank stands for no merge.
   uint32_t rank(int32_t left, int32_t right) const;
+  void prefetch_rank(int32_t left, int32_t right) const;
+  bool may_merge(uint64_t pair) const;
 
   std::string bytes_;
   std::vector<uint32_t> offsets_;
   std::vector<int32_t> merged_ids_;  // by rank
-  // Open addressing. The first holds only ids, since the arrays above have the keys. The second has
-  // a pair of ids and its rank in one word.
-  std::vector<int32_t> id_slots_;
+  // Open addressing. The first has an id beneath some bits of its hash, since the arrays above have
+  // the keys. The second has a pair of ids and its rank in one word.
+  std::vector<uint32_t> id_slots_;
   std::vector<uint64_t> rank_slots_;
   // A Bloom filter of the pairs. Most lookups find nothing, and this one stays in the cache.
   std::vector<uint64_t> pair_filter_;
@@ -73,6 +68,48 @@ class Bpe {
   mutable std::vector<std::atomic<bool>> merges_whole_;
   std::vector<Character> characters_;  // by code point
   std::array<int32_t, 256> byte_ids_{};
+  bool has_all_bytes_ = false;
+};
+
+// Turns pieces of text into tokens, each in time O(n log n). The tables are too large for the cache
+// and each merge depends on the last, so several pieces take turns while their lookups arrive.
+class Bpe::Merger {
+ public:
+  // `bpe` and `ids` outlive it.
+  Merger(const Bpe& bpe, std::vector<int32_t>& ids) : bpe_(bpe), ids_(ids) {}
+
+  // Appends room for the piece's tokens to `ids`. They are there after the next finish(), with
+  // kNone in the room that is left over.
+  void add(std::string_view piece);
+  void finish();
+
+  // Whether this place in `ids` may be yet to be filled.
+  bool is_pending(size_t place) const { return count_ > 0 && place >= pieces_[0].place; }
+
+ private:
+  struct Piece {
+    std::vector<Symbol> symbols;
+    // A leaf holds the rank of a symbol's merge with the next, then its position; a node holds the
+    // lesser of its two children. So the root is the merge of lowest rank, from the left.
+    std::vector<uint64_t> tree;
+    int32_t size = 0;    // in symbols, at the start
+    int32_t merged = 0;  // the position of the latest merge, whose new pairs have no rank yet
+    int32_t whole = kNone;
+    size_t place = 0;
+
+    void set_rank(int32_t at, uint32_t rank);
+  };
+
+  uint32_t rank_after(const Piece& piece, int32_t at) const;
+  void rank_all(Piece& piece) const;
+  // False if no merge is left.
+  bool merge_once(Piece& piece) const;
+  void write(const Piece& piece);
+
+  const Bpe& bpe_;
+  std::vector<int32_t>& ids_;
+  std::array<Piece, 8> pieces_;
+  size_t count_ = 0;
 };
 
 }  // namespace strait

@@ -90,7 +90,7 @@ class Tokenizer::Encoding {
   }
 
  private:
-  // A piece that was merged before, and its range of ids_.
+  // A piece that was merged before, and its range of padded_.
   struct Remembered {
     std::string_view piece;
     uint32_t begin = 0, end = 0;
@@ -98,11 +98,15 @@ class Tokenizer::Encoding {
 
   // A range without any of the added tokens that are matched before normalisation.
   void add_raw(const MarkedText& text, size_t begin, size_t end) {
+    const size_t first = padded_.size();
     if (auto changed = tables_.nfc ? normalize_nfc(text, begin, end) : std::nullopt) {
       const MarkedText& normal = normalized_.emplace_front(std::move(*changed));
-      return add_normalized(normal, 0, normal.size());
+      add_normalized(normal, 0, normal.size());
+    } else {
+      add_normalized(text, begin, end);
     }
-    add_normalized(text, begin, end);
+    merger_.finish();
+    std::remove_copy(padded_.begin() + first, padded_.end(), std::back_inserter(ids_), Bpe::kNone);
   }
 
   void add_normalized(const MarkedText& text, size_t at, size_t end) {
@@ -111,7 +115,7 @@ class Tokenizer::Encoding {
       const size_t plain = (match ? match->begin : end) - at;
       if (plain > 0) split(std::string_view(text.str()).substr(at, plain), 0);
       if (!match) return;
-      ids_.push_back(match->id);
+      padded_.push_back(match->id);
       at = match->end;
     }
   }
@@ -124,27 +128,33 @@ class Tokenizer::Encoding {
 
   void add_piece(std::string_view piece) {
     if (const int32_t id = tables_.bpe.byte_id(piece[0]); piece.size() == 1 && id != Bpe::kNone) {
-      return ids_.push_back(id);
+      return padded_.push_back(id);
     }
     Remembered& earlier =
         remembered_[std::hash<std::string_view>()(piece) & (remembered_.size() - 1)];
-    const auto begin = static_cast<uint32_t>(ids_.size());
+    const auto begin = static_cast<uint32_t>(padded_.size());
     if (earlier.piece == piece) {
-      for (size_t at = earlier.begin; at < earlier.end; ++at) ids_.push_back(ids_[at]);
-    } else if (const int32_t whole = tables_.ignore_merges ? tables_.bpe.find(piece) : Bpe::kNone;
-               whole != Bpe::kNone && !tables_.is_special(whole)) {
-      ids_.push_back(whole);
-    } else {
-      tables_.bpe.merge(piece, ids_, workspace_);
+      if (merger_.is_pending(earlier.begin)) merger_.finish();
+      for (size_t at = earlier.begin; at < earlier.end && padded_[at] != Bpe::kNone; ++at) {
+        padded_.push_back(padded_[at]);
+      }
+      return;
     }
-    earlier = {piece, begin, static_cast<uint32_t>(ids_.size())};
+    if (const int32_t whole = tables_.ignore_merges ? tables_.bpe.find(piece) : Bpe::kNone;
+        whole != Bpe::kNone && !tables_.is_special(whole)) {
+      padded_.push_back(whole);
+    } else {
+      merger_.add(piece);
+    }
+    earlier = {piece, begin, static_cast<uint32_t>(padded_.size())};
   }
 
   const Tables& tables_;
   std::vector<int32_t> ids_;
-  std::vector<Remembered> remembered_;        // by hash: words repeat
+  std::vector<int32_t> padded_;         // the tokens of all raw ranges, as the merger leaves them
+  std::vector<Remembered> remembered_;  // by hash: words repeat
   std::forward_list<MarkedText> normalized_;  // kept, since remembered pieces point into them
-  Bpe::Workspace workspace_;
+  Bpe::Merger merger_{tables_.bpe, padded_};
 };
 
 Tokenizer::Tokenizer(const TokenizerSpec& spec) : tables_(std::make_shared<Tables>(spec)) {}

@@ -35,6 +35,9 @@ constexpr std::pair<int32_t, int32_t> kSettled[] = {
     {0x2500, 0x27BF}, {0x3000, 0x3029}, {0x3041, 0x3096},  {0x309B, 0x9FFF},
     {0xAC00, 0xD7A3}, {0xFF00, 0xFFEF}, {0x1F300, 0x1FAFF}};
 
+// Most of a Chinese or Japanese text, which is worth sparing the search above.
+constexpr bool is_ideograph(int32_t value) { return value >= 0x3400 && value <= 0x9FFF; }
+
 bool is_in(std::span<const std::pair<int32_t, int32_t>> ranges, int32_t value) {
   const auto range =
       std::ranges::lower_bound(ranges, value, {}, &std::pair<int32_t, int32_t>::second);
@@ -43,6 +46,7 @@ bool is_in(std::span<const std::pair<int32_t, int32_t>> ranges, int32_t value) {
 
 // The first byte from `at` on that is not ASCII, or the end.
 size_t skip_ascii(std::string_view text, size_t at) {
+  if (at < text.size() && !is_ascii(text[at])) return at;
   for (uint64_t word = 0; at + sizeof word <= text.size(); at += sizeof word) {
     std::memcpy(&word, text.data() + at, sizeof word);
     if ((word & 0x8080808080808080) != 0) break;
@@ -78,7 +82,7 @@ std::string compose(std::string_view text) {
 
 }  // namespace
 
-CodePoint code_point_at(std::string_view text, size_t offset) {
+CodePoint decode_code_point(std::string_view text, size_t offset) {
   int32_t value = 0;
   const auto length = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()) + offset,
                                        static_cast<utf8proc_ssize_t>(text.size() - offset), &value);
@@ -104,7 +108,7 @@ void require_utf8(std::string_view text, std::string_view what) {
 std::optional<MarkedText> normalize_nfc(const MarkedText& text, size_t begin, size_t end) {
   const std::string_view bytes = std::string_view(text.str()).substr(0, end);
   const auto may_change = [](int32_t value) {
-    return !is_in(kSettled, value) && !is_in(kAfterUnicode9, value);
+    return !is_ideograph(value) && !is_in(kSettled, value) && !is_in(kAfterUnicode9, value);
   };
   std::optional<MarkedText> result;
   size_t copied = begin;
