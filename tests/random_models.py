@@ -164,7 +164,7 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCABULARY), k=count)
 
 
-def _stable_topk(scores, count, dim):
+def stable_topk(scores, count, dim):
     """For the indexer, whose ties transformers leaves open. The lower block wins."""
     order = scores.sort(dim=dim, descending=True, stable=True).indices
     return SimpleNamespace(indices=order.narrow(dim, 0, count))
@@ -180,6 +180,6 @@ def reference_logprobs(folder, tokens, dtype, context=nullcontext):
     # The default implementation of experts cannot take odd widths.
     model = loader.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     ids = torch.tensor(tokens)
-    with torch.inference_mode(), patch.object(torch.Tensor, "topk", _stable_topk), context(model):
+    with torch.inference_mode(), patch.object(torch.Tensor, "topk", stable_topk), context(model):
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]

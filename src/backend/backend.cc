@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "backend/cpu/cpu_backend.h"
@@ -43,9 +44,15 @@ std::unique_ptr<Backend> make_backend(const Schedule& schedule, const TensorSour
 std::vector<float> read_value(Backend& backend, const Schedule& schedule, const StepShape& shape,
                               ValueId value) {
   const Value& described = schedule.plan.values[value];
-  const int64_t offset = schedule.program_for(shape.rows()).offsets[value];
+  const Program& program = schedule.program_for(shape.rows());
+  const int64_t offset = program.offsets[value];
   if (offset == kOnChip || described.persistent()) fail("{} is not in the arena", described.name);
-  const int64_t rows = rows_of(described.extent, RowSet::kAll, shape);
+  const Launch& maker = *std::ranges::find_if(program.launches, [&](const Launch& launch) {
+    return std::ranges::count(launch.stores, value) > 0;
+  });
+  const int64_t rows = maker.pass < shape.draft_passes
+                           ? rows_of(described.extent, RowSet::kAll, shape_for(maker, shape))
+                           : 0;
   if (rows == 0) return {};
   const int64_t stride = described.stride * size_of(described.dtype);
   std::vector<std::byte> stored((rows - 1) * stride + described.row_bytes());

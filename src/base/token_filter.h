@@ -23,6 +23,11 @@ class TokenFilter {
 
   // Called once for each token of the reply, in order.
   virtual void accept(int32_t token) = 0;
+
+  // Drafts are tried between these two: rewind() takes back all that has happened since mark(),
+  // even if some of it threw. If it throws itself, the reply fails.
+  virtual void mark() = 0;
+  virtual void rewind() = 0;
 };
 
 }  // namespace strait

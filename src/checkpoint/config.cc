@@ -261,6 +261,9 @@ ModelConfig read_config(const std::filesystem::path& path, const std::string& ov
                 .bias = family.reads_mlp_bias && text.flag("mlp_bias").value_or(false)};
   if (family.experts > 0) config.moe = read_moe(text, family);
   config.layers = read_layers(text, family, config.moe.experts);
+  // Qwen3-Next has a head, and no key for it.
+  config.draft_head = family.hybrid &&
+                      text.integer("mtp_num_hidden_layers").value_or(family.packed_gdn ? 1 : 0) > 0;
   if (family.streams) read_streams_config(text, config);
 
   check_config(config);

@@ -128,6 +128,7 @@ struct ModelConfig {
   float norm_epsilon = 1e-6F;
   float norm_offset = 0;  // 1 where norms multiply by 1 + weight; the GDN's own norm never does
   std::vector<LayerConfig> layers;
+  bool draft_head = false;  // is promised; a checkpoint's tensors have the last word
 
   AttentionConfig attention;
   RopeConfig rope;
@@ -139,6 +140,8 @@ struct ModelConfig {
   PleConfig ple;
 
   std::shared_ptr<const Recipe> recipe;  // what the config says is quantised; null if nothing is
+
+  LayerConfig draft_layer() const { return {Mixer::kAttention, layers.back().feed_forward}; }
 
   int ple_layers() const {
     return static_cast<int>(std::ranges::count(layers, true, &LayerConfig::ple));

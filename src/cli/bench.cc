@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <utility>
 
 #include "base/error.h"
 #include "cli/bench_report.h"
@@ -8,12 +9,15 @@
 #include "cli/console.h"
 #include "cli/measure.h"
 #include "engine/sampling_choice.h"
+#include "model/model.h"
 
 namespace strait {
 namespace {
 
 // All requests of a case are in memory at once.
 constexpr int64_t kMostTokensOfACase = 100'000'000;
+
+constexpr int kUsualDrafts = 3;
 
 // Sampling is part of a step's cost, so a model without defaults is not left greedy.
 Sampling bench_sampling(const BenchArguments& arguments, const ModelFiles& files) {
@@ -63,22 +67,12 @@ int64_t peak_resident_bytes() {
   return kibibytes * 1024;
 }
 
-}  // namespace
-
-int run_bench(BenchArguments arguments) {
-  arguments.engine.prefix_caching = false;  // every prompt is computed in full
-  // The cases' sizes are checked against the config, so until that is read one sequence must fit.
-  EngineOptions least = arguments.engine;
-  least.max_num_seqs = 1;
-  const ModelFiles files = open_model(arguments.model, least);
-  const Sampling sampling = bench_sampling(arguments, files);
-  make_room_for_cases(arguments, files.config);
-
-  const auto start = std::chrono::steady_clock::now();
-  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
+Findings measure_plain_decoding(const BenchArguments& arguments, const ModelFiles& files,
+                                const Sampling& sampling, const Schedule& schedule,
+                                std::chrono::steady_clock::time_point start) {
   const Device device = schedule.options.device;
   const DeviceInfo before = *probe_device(device);
-  Engine engine(std::move(schedule), files.weights(), arguments.engine);
+  Engine engine(schedule, files.weights(), arguments.engine);
   Findings findings{
       before.name, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()};
   findings.load_peak_host_bytes = peak_resident_bytes();
@@ -104,7 +98,51 @@ int run_bench(BenchArguments arguments) {
   findings.peak_host_bytes = peak_resident_bytes();
   findings.gpu_bytes = before.free_bytes - probe_device(device)->free_bytes;
   findings.ceilings = engine.backend().measure_ceilings();
-  print_findings(findings, files.config, engine.schedule(), arguments.json);
+  return findings;
+}
+
+// On an engine of its own, so that the other figures owe nothing to the head.
+void measure_rounds(const BenchArguments& arguments, const ModelFiles& files, int drafts,
+                    std::vector<Case>& cases) {
+  EngineOptions options = arguments.engine;
+  options.speculation = {.drafts = drafts, .head_drafts = drafts};
+  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), options);
+  if (schedule.plan.draft_passes == 0) return;
+  Policy policy = choose_policy(schedule, options);
+  policy.costs = {};  // which fixes the depth
+  const int steps_in_flight = Engine::steps_in_flight_on(schedule.options.device);
+  Engine engine(std::move(schedule), files.weights(), policy, steps_in_flight);
+  for (Case& one : cases) {
+    Rounds rounds{drafts, measure_rates(engine, one.workload, arguments.repeats)};
+    const Phase& phase = rounds.rates.decode;
+    if (phase.tokens <= int64_t{phase.steps} * one.workload.concurrency)
+      continue;  // no room for any
+    if (arguments.profile) rounds.probe = probe_steps(engine, one.workload, true).decode;
+    one.rounds = std::move(rounds);
+  }
+}
+
+}  // namespace
+
+int run_bench(BenchArguments arguments) {
+  arguments.engine.prefix_caching = false;  // every prompt is computed in full
+  const Speculation speculation = std::exchange(arguments.engine.speculation, {});
+  // The cases' sizes are checked against the config, so until that is read one sequence must fit.
+  EngineOptions least = arguments.engine;
+  least.max_num_seqs = 1;
+  const ModelFiles files = open_model(arguments.model, least);
+  const Sampling sampling = bench_sampling(arguments, files);
+  make_room_for_cases(arguments, files.config);
+
+  const auto start = std::chrono::steady_clock::now();
+  const Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
+  Findings findings = measure_plain_decoding(arguments, files, sampling, schedule, start);
+  if (speculation.head_drafts > 0 && has_draft_head(files.config, files.tensors.get())) {
+    measure_rounds(arguments, files,
+                   speculation.expects_head ? speculation.head_drafts : kUsualDrafts,
+                   findings.cases);
+  }
+  print_findings(findings, files.config, schedule, arguments.json);
   return 0;
 }
 

@@ -33,6 +33,8 @@ double seconds_of(const StepProbe& probe) {
   return seconds;
 }
 
+double milliseconds_a_step(const Phase& phase) { return 1e3 * phase.work.seconds / phase.steps; }
+
 double experts_if_even(const ModelConfig& config, const StepProbe& probe) {
   return evenly_routed_experts(config.moe.experts, config.moe.chosen, probe.shape.rows());
 }
@@ -76,6 +78,15 @@ Json to_json(const Case& one, const ModelConfig& config, const Ceilings& ceiling
   add_speed(json, "decode_", speed_of(rates.decode.work, ceilings));
   if (one.probes.prefill) add_probe(json, "prefill", *one.probes.prefill, config, ceilings);
   if (one.probes.decode) add_probe(json, "decode", *one.probes.decode, config, ceilings);
+  if (one.rounds) {
+    const auto& [drafts, with_drafts, probe] = *one.rounds;
+    json["round_drafts"] = drafts;
+    json["round_rows"] = with_drafts.decode.tokens / with_drafts.decode.steps;
+    json["round_ms"] = milliseconds_a_step(with_drafts.decode);
+    json["round_accepted_drafts"] = with_drafts.accepted_drafts;
+    add_speed(json, "round_", speed_of(with_drafts.decode.work, ceilings));
+    if (probe) add_probe(json, "round", *probe, config, ceilings);
+  }
   return json;
 }
 
@@ -147,8 +158,18 @@ std::string describe(const Case& one, const ModelConfig& config, const Ceilings&
   if (one.rates.preemptions > 0) {
     text += fmt::format("The cache ran out: {} preemptions\n", one.rates.preemptions);
   }
+  if (one.rounds) {
+    const Phase& phase = one.rounds->rates.decode;
+    text += fmt::format(
+        "A round of {} MTP drafts and their check (rows {}) takes {:.3f} ms, at {} of the peak "
+        "bandwidth\n",
+        one.rounds->drafts, phase.tokens / phase.steps, milliseconds_a_step(phase),
+        percent(speed_of(phase.work, ceilings).bandwidth_share));
+  }
   if (one.probes.prefill) text += describe("prefill", *one.probes.prefill, config, ceilings);
   if (one.probes.decode) text += describe("decode", *one.probes.decode, config, ceilings);
+  if (one.rounds && one.rounds->probe)
+    text += describe("round", *one.rounds->probe, config, ceilings);
   return text;
 }
 

@@ -9,10 +9,18 @@
 
 namespace strait {
 
+// The same workload with the MTP head, at a fixed depth. Its decode steps are rounds.
+struct Rounds {
+  int drafts = 0;
+  Rates rates;
+  std::optional<StepProbe> probe;
+};
+
 struct Case {
   Workload workload;
   Rates rates;
   Probes probes;
+  std::optional<Rounds> rounds;
 };
 
 struct Findings {

@@ -44,6 +44,7 @@ struct InspectArguments {
   EngineOptions engine;
   std::optional<int> tokens;
   int decode_rows = 0;
+  int drafts = 0;
   int context = 0;
   std::optional<double> memory_gib;
   bool json = false;

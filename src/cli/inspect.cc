@@ -10,7 +10,6 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/report.h"
-#include "model/model.h"
 #include "plan/ledger.h"
 
 namespace strait {
@@ -41,6 +40,19 @@ StepShape requested_shape(const InspectArguments& arguments) {
   return shape;
 }
 
+// Makes a round of the step: each sequence that decodes checks drafts, and proposes the next ones.
+void add_drafts(StepShape& shape, int drafts, const Plan& plan) {
+  if (drafts == 0) return;
+  if (drafts > plan.max_drafts || shape.short_rows != shape.short_sequences) {
+    fail("--drafts takes up to {} here, and no --tokens from 2 to {}", plan.max_drafts,
+         kMaxShortRows);
+  }
+  shape.short_rows += drafts * shape.short_sequences;
+  shape.outputs += drafts * shape.short_sequences;
+  shape.drafting = shape.short_sequences;
+  shape.draft_passes = std::min(drafts, plan.draft_passes);
+}
+
 std::optional<int64_t> memory_budget(const InspectArguments& arguments, Device device) {
   if (const std::optional<double> gib = arguments.memory_gib) {
     if (!(*gib > 0 && *gib <= 1e6)) fail("--memory {} is out of range; give a number of GiB", *gib);
@@ -60,8 +72,8 @@ Inspection inspect(const ModelFiles& files, InspectArguments& arguments) {
   EngineOptions& options = arguments.engine;
   options.max_num_seqs = std::max(options.max_num_seqs, found.shape.sequences());
   const Device device = choose_device(options);
-  const Plan plan =
-      record_model(files.config, files.tensors.get(), options.dtype, 0, options.kv_dtype);
+  const Plan plan = record_plan(files.config, files.tensors.get(), options);
+  add_drafts(found.shape, arguments.drafts, plan);
   const std::optional<DeviceInfo> info = probe_device(device);
   const bool fp8_products = !info || info->fp8_products;
   const auto fit = [&](int64_t budget) {

@@ -72,6 +72,8 @@ void describe(CLI::App& command, InspectArguments& arguments) {
              "Rows of one sequence in the step; 1, the default, is a decode step");
   add_number(command, "--decode-rows", arguments.decode_rows, 0, kMostSequences,
              "More sequences, each decoding one row");
+  add_number(command, "--drafts", arguments.drafts, 0, kMaxDrafts,
+             "That each decoding sequence checks and proposes");
   add_number(command, "--context", arguments.context, 0, kMostTokens,
              "Tokens that each sequence has cached");
   command.add_option("--memory", arguments.memory_gib, "GiB to fit into, in place of what is free");

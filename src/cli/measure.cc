@@ -64,9 +64,12 @@ void add_cost(Work& work, const LaunchCost& cost, int times = 1) {
 
 Rates rates_of(const Schedule& schedule, const Workload& workload,
                const std::vector<TimedStep>& steps) {
+  const auto size_of = [](const StepShape& shape) {
+    return std::pair(shape.rows(), shape.drafting * shape.draft_passes);
+  };
   StepShape full_batch;
   for (const auto& [summary, seconds] : steps) {
-    if (summary.prefill_rows == 0 && summary.shape.rows() > full_batch.rows()) {
+    if (summary.prefill_rows == 0 && size_of(summary.shape) > size_of(full_batch)) {
       full_batch = summary.shape;
     }
   }
@@ -81,7 +84,7 @@ Rates rates_of(const Schedule& schedule, const Workload& workload,
       rates.prefill.tokens += summary.prefill_rows;
       ++rates.prefill.steps;
       add_cost(rates.prefill.work, total_cost(make_ledger(schedule, summary.shape)));
-    } else if (summary.shape.rows() == full_batch.rows()) {
+    } else if (size_of(summary.shape) == size_of(full_batch)) {
       rates.decode.work.seconds += seconds;
       rates.decode.tokens += full_batch.rows();
       ++rates.decode.steps;
@@ -102,6 +105,7 @@ double experts_touched(Engine& engine, const StepShape& shape) {
   double touched = 0;
   int layers = 0;
   for (const Op& op : engine.schedule().plan.ops) {
+    if (std::holds_alternative<op::Sample>(op)) break;
     if (const auto* route = std::get_if<op::Route>(&op)) {
       const std::vector<float> ids =
           read_value(engine.backend(), engine.schedule(), shape, route->experts);
@@ -114,6 +118,7 @@ double experts_touched(Engine& engine, const StepShape& shape) {
 
 std::string product_of(const Plan& plan, const Launch& launch) {
   if (launch.find<op::Sample>() != nullptr) return "tokens";
+  if (launch.find<op::Propose>() != nullptr) return "drafts";
   const std::vector<ValueId> writes = operands_of(launch.ops.back()).writes;
   const auto passed_on =
       std::ranges::find_if(writes, [&](ValueId id) { return !plan.values[id].persistent(); });
@@ -128,7 +133,9 @@ std::vector<KernelTime> group_by_kernel(const Schedule& schedule, const StepShap
   std::vector<KernelTime> kernels;
   for (size_t index = 0; index < launches.size(); ++index) {
     const Launch& launch = launches[index];
-    if (rows_of(Extent::kRows, launch.rows, shape) == 0) continue;
+    if (launch.pass >= shape.draft_passes ||
+        rows_of(Extent::kRows, launch.rows, shape_for(launch, shape)) == 0)
+      continue;
     const std::string makes = product_of(schedule.plan, launch);
     auto group = std::ranges::find_if(kernels, [&](const KernelTime& time) {
       return time.kernel == launch.kernel && time.makes == makes;
@@ -160,10 +167,13 @@ class ProbeSeries {
     if (profile_) {
       // A profiled step returns no tokens, so random ones stand in for them.
       runs_.push_back(engine_.backend().profile(step));
-      StepResult result{.logprobs = std::vector<float>(step.targets.size())};
-      for (size_t i = 0; i < step.targets.size(); ++i) {
-        result.tokens.push_back(
-            static_cast<int32_t>(random_bits(steps_, i) % engine_.schedule().plan.vocabulary));
+      StepResult result;
+      result.resize(static_cast<int>(step.targets.size()), static_cast<int>(step.sequences.size()));
+      for (int64_t index = 0; std::vector<int32_t>* tokens : {&result.tokens, &result.drafts}) {
+        for (int32_t& token : *tokens) {
+          token = static_cast<int32_t>(random_bits(steps_, index++) %
+                                       engine_.schedule().plan.vocabulary);
+        }
       }
       scheduler.complete(result);
     } else {
@@ -197,7 +207,8 @@ Rates measure_rates(Engine& engine, const Workload& workload, int repeats) {
   warm_up.output_length = std::min(workload.output_length, kWarmUpTokens);
   run_timed(engine, warm_up, 0);
 
-  const int64_t preemptions = engine.scheduler().counts().preemptions;
+  const SchedulerCounts& counts = engine.scheduler().counts();
+  const SchedulerCounts before = counts;
   std::vector<Rates> runs;
   for (int run = 1; run <= repeats; ++run) {
     runs.push_back(rates_of(engine.schedule(), workload, run_timed(engine, workload, run)));
@@ -205,7 +216,9 @@ Rates measure_rates(Engine& engine, const Workload& workload, int repeats) {
   return {median(runs, [](const Rates& run) { return run.prefill.tokens_per_second(); }).prefill,
           median(runs, [](const Rates& run) { return run.decode.tokens_per_second(); }).decode,
           median(runs, &Rates::total_tokens_per_second).total_tokens_per_second,
-          engine.scheduler().counts().preemptions - preemptions};
+          counts.preemptions - before.preemptions,
+          static_cast<double>(counts.accepted_drafts - before.accepted_drafts) /
+              static_cast<double>(std::max<int64_t>(counts.draft_rounds - before.draft_rounds, 1))};
 }
 
 Probes probe_steps(Engine& engine, const Workload& workload, bool profile) {
@@ -223,7 +236,8 @@ Probes probe_steps(Engine& engine, const Workload& workload, bool profile) {
     const Step& step = *scheduler.plan();
     if (prefill.steps() == 0) {
       prefill.run(step, scheduler);
-    } else if (scheduler.counts().prefill_rows > prefilled) {
+    } else if (scheduler.counts().prefill_rows > prefilled ||
+               (schedule.plan.draft_passes > 0 && step.sequences.back().drafts == 0)) {
       engine.backend().submit(step);
       scheduler.complete(engine.backend().collect());
     } else if (decode.takes(step)) {

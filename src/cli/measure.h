@@ -37,7 +37,8 @@ struct Rates {
   Phase prefill;  // the steps that hold rows of a prompt
   Phase decode;   // of the others, those with the largest batch
   double total_tokens_per_second = 0;
-  int64_t preemptions = 0;  // in all runs
+  int64_t preemptions = 0;     // in all runs
+  double accepted_drafts = 0;  // of a round, on average
 };
 
 // After a warm-up, the median of `repeats` runs for each rate.
@@ -59,7 +60,8 @@ struct StepProbe {
 
 struct Probes {
   std::optional<StepProbe> prefill;  // the first step
-  std::optional<StepProbe> decode;   // the first few without a prompt's rows
+  std::optional<StepProbe>
+      decode;  // the first few without a prompt's rows, and with drafts if there are any
 };
 
 // The schedule of a model with experts must keep its routes.

@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "cli/speculative_config.h"
+
 namespace strait {
 namespace {
 
@@ -102,6 +104,16 @@ void add_model_options(CLI::App& command, ModelName& model, EngineOptions& engin
              "Sequences that run at once");
   add_amount(command, "--gpu-memory-utilization", engine.gpu_memory_utilization, 1,
              "Share of the GPU's free memory to use at most. Default: 0.9");
+
+  engine.speculation = kDefaultSpeculation;
+  command
+      .add_option_function<std::string>(
+          "--speculative-config",
+          [&](const std::string& text) { engine.speculation = read_speculative_config(text); },
+          "As vLLM's. Default: the model's MTP head, if any, and prompt lookup")
+      ->type_name("JSON");
+  command.add_flag_callback(
+      "--no-speculative", [&] { engine.speculation = {}; }, "Decode one token a step");
 }
 
 }  // namespace strait

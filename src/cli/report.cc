@@ -63,6 +63,10 @@ std::string format_table(std::string_view alignments,
 }
 
 std::string without_layer(std::string_view name) {
+  if (constexpr std::string_view kPass = "mtp.pass"; name.starts_with(kPass)) {
+    return fmt::format("{}{}", kPass, name.substr(name.find('.', kPass.size())));
+  }
+  if (name.starts_with("mtp.")) return std::string(name);
   constexpr std::string_view kLayers = "layers.";
   const size_t start = name.find(kLayers);
   if (start == std::string_view::npos) return std::string(name);

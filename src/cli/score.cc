@@ -44,6 +44,7 @@ int run_score(ScoreArguments arguments) {
   }
   const std::string text = arguments.file ? read_text(*arguments.file, kMaxFileBytes) : "";
   arguments.engine.scores = true;
+  arguments.engine.speculation = {};
   const ModelFiles files = open_model(arguments.model, arguments.engine);
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
   const int context = schedule.options.limits.context;

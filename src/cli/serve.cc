@@ -32,6 +32,12 @@ void print_plan(const ServeArguments& arguments, const ModelConfig& config,
   print_log(fmt::format("memory: {} of weights, {} of cache, {} for a step",
                         format_bytes(memory.weights), format_bytes(memory.cache),
                         format_bytes(memory.arena)));
+  if (limits.drafts > 0) {
+    const int passes = schedule.plan.draft_passes;
+    print_log(fmt::format("drafts: {}up to {} by prompt lookup",
+                          passes > 0 ? fmt::format("up to {} by the MTP head, or ", passes) : "",
+                          limits.drafts));
+  }
   print_notices(describe_cuts(schedule, config.context, arguments.engine));
 }
 

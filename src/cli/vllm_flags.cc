@@ -48,8 +48,8 @@ constexpr auto kGroups = std::to_array<Group>({
      "Strait always calls tools, parses reasoning, counts cached tokens and heeds priorities",
      "enable-auto-tool-choice enable-reasoning reasoning-config= enable-prompt-tokens-details "
      "scheduling-policy="},
-    {Fate::kNotice, "Strait does not draft tokens yet, and the output is the same without",
-     "speculative-config= speculative-model= num-speculative-tokens="},
+    {Fate::kNotice, "--speculative-config has taken their place, and drafting is on by default",
+     "speculative-model= num-speculative-tokens="},
     {Fate::kNotice, kTextOnly,
      "mm-encoder-tp-mode= mm-encoder-attn-backend= mm-processor-cache-type= mm-processor-cache-gb= "
      "mm-processor-kwargs= media-io-kwargs= skip-mm-profiling disable-mm-preprocessor-cache"},

@@ -1,7 +1,8 @@
 add_library(strait_engine STATIC
-  admission.cc cache_accounts.cc engine.cc engine_thread.cc job.cc model_files.cc prefix_tree.cc
-  prepared_query.cc reply.cc request.cc sampling_choice.cc save_points.cc saved_states.cc
-  scheduler.cc service.cc sizing.cc steering.cc text_model.cc)
+  admission.cc cache_accounts.cc drafting.cc engine.cc engine_thread.cc job.cc model_files.cc
+  prefix_tree.cc prepared_query.cc prompt_lookup.cc reply.cc request.cc sampling_choice.cc
+  save_points.cc saved_states.cc scheduler.cc service.cc sizing.cc steering.cc step_costs.cc
+  text_model.cc)
 target_link_libraries(strait_engine
   PUBLIC strait_backend strait_checkpoint strait_text PRIVATE strait_gguf strait_hub strait_model)
 

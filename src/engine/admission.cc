@@ -23,7 +23,7 @@ RequestId Scheduler::add(Request request) {
   }
   const RequestId id = next_id_++;
   const auto added = jobs_.try_emplace(id, id, std::move(request), std::move(prompt),
-                                       limits_.context, vocabulary_, policy_.lookahead);
+                                       limits_.context, vocabulary_);
   waiting_.push(added.first->second);
   return id;
 }
@@ -37,7 +37,8 @@ bool Scheduler::make_room_for_replies() {
   size_t index = 0;
   while (index < running_.size()) {
     Job& job = *running_[index];
-    if (job.rows_ready() == 0 || cache_.grow(job.holding, job.holding.length + 1)) {
+    if (job.rows_ready() == 0 ||
+        cache_.grow(job.holding, job.holding.length + job.drafting.unseen + 1)) {
       ++index;
     } else if (steps_in_flight() > 0) {
       return false;
@@ -117,12 +118,17 @@ bool Scheduler::try_start(Job& job, CacheAccounts::Hit hit) {
     Seat& seat = free_seats_.emplace_back();
     seat.tokens.reserve(limits_.context);
     seat.holding.pages.reserve(pages_for(limits_.context));
+    if (policy_.lookup_match > 0)
+      seat.lookup = std::make_unique<PromptLookup>(policy_.lookup_match);
   }
   Seat& seat = free_seats_.back();
   job.tokens = std::move(seat.tokens);
   job.tokens.assign(job.waiting_tokens->begin(), job.waiting_tokens->end());
   job.waiting_tokens.reset();
   job.holding = std::move(seat.holding);
+  job.drafting.lookup = std::move(seat.lookup);
+  if (job.drafting.lookup) job.drafting.lookup->start(job.known_tokens());
+  job.drafting.proposed = 0;
   free_seats_.pop_back();
 
   const int cached = hit.resume.length;
@@ -145,7 +151,8 @@ bool Scheduler::try_start(Job& job, CacheAccounts::Hit hit) {
 void Scheduler::stop(Job& job, bool will_return) {
   cache_.close(job.holding, job.key(), will_return);
   if (will_return) job.waiting_tokens = std::make_shared<const std::vector<int32_t>>(job.tokens);
-  free_seats_.push_back({std::move(job.tokens), std::move(job.holding)});
+  free_seats_.push_back(
+      {std::move(job.tokens), std::move(job.holding), std::move(job.drafting.lookup)});
   std::erase(running_, &job);
   waiting_.wake_followers(job, INT32_MAX);
 }

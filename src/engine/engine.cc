@@ -12,8 +12,7 @@ Engine::Engine(Schedule schedule, const TensorSource* tensors, const EngineOptio
       backend_(make_backend(schedule_, tensors)),
       scheduler_(schedule_.options.limits, schedule_.plan.vocabulary,
                  choose_policy(schedule_, options)),
-      steps_in_flight_(schedule_.options.device == Device::kCpu ? 1
-                                                                : Scheduler::kMaxStepsInFlight) {
+      steps_in_flight_(steps_in_flight_on(schedule_.options.device)) {
   if (wrap) backend_ = wrap(std::move(backend_));
 }
 

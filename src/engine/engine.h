@@ -16,9 +16,14 @@ using BackendWrapper = std::function<std::unique_ptr<Backend>(std::unique_ptr<Ba
 // A loaded model that turns requests into tokens. One thread drives it.
 class Engine {
  public:
-  // Loads the weights, or makes dummy ones if `tensors` is null. A GPU gets its next step before
-  // the last one's result is read. The CPU does not: the host is the device there, so working ahead
-  // would hide nothing, hold a token back and run one step past the end of each reply.
+  // A GPU gets its next step before the last one's result is read. The CPU does not: the host is
+  // the device there, so working ahead would hide nothing, hold a token back and run one step past
+  // the end of each reply.
+  static int steps_in_flight_on(Device device) {
+    return device == Device::kCpu ? 1 : Scheduler::kMaxStepsInFlight;
+  }
+
+  // Loads the weights, or makes dummy ones if `tensors` is null.
   Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options = {},
          const BackendWrapper& wrap = {});
   Engine(Schedule schedule, const TensorSource* tensors, const Policy& policy, int steps_in_flight);

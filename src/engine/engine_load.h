@@ -1,6 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+
+#include "plan/step.h"
 
 namespace strait {
 
@@ -13,6 +16,7 @@ struct SchedulerCounts {
   int64_t draft_rounds = 0;
   int64_t drafts = 0;
   int64_t accepted_drafts = 0;
+  std::array<int64_t, kMaxDrafts> accepted_at{};  // by a draft's place in its round
 };
 
 struct EngineLoad : SchedulerCounts {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <memory>
@@ -7,7 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "engine/acceptance.h"
 #include "engine/cache_accounts.h"
+#include "engine/prompt_lookup.h"
 #include "engine/request.h"
 #include "engine/steering.h"
 
@@ -25,7 +28,7 @@ using SharedTokens = std::shared_ptr<const std::vector<int32_t>>;
 
 // A request, from its arrival to its end.
 struct Job {
-  Job(RequestId id, Request from, SharedTokens prompt, int context, int vocabulary, int lookahead);
+  Job(RequestId id, Request from, SharedTokens prompt, int context, int vocabulary);
 
   Urgency urgency() const { return {request.priority, id}; }
   int prompt_length() const { return request.sampling.prompt_length; }
@@ -33,8 +36,11 @@ struct Job {
   // The prompt, then the reply.
   std::span<const int32_t> known() const { return running() ? tokens : *waiting_tokens; }
   int known_tokens() const { return static_cast<int>(known().size()); }
-  // The tokens of the reply, with those in flight.
+  // The tokens of the reply, with those in flight, but for drafts that may yet be accepted.
   int replied() const { return known_tokens() + unseen_tokens - prompt_length(); }
+
+  // The most tokens that it can have once the steps in flight are done.
+  int most_tokens() const { return known_tokens() + unseen_tokens + drafting.unseen; }
 
   // Whether all that is left to run is the token sampled last.
   bool replying() const {
@@ -46,23 +52,32 @@ struct Job {
   // Whether its next row cannot be planned before the token in flight is known.
   bool awaits_token() const;
 
-  CacheKey key() const { return {cache_root, known().subspan(lookahead)}; }
+  CacheKey key() const { return {cache_root, known()}; }
   // The part of the key that may come from the cache. A row runs if its logits are needed.
   CacheKey reusable() const { return key().up_to(scoring() ? scored_rows : known_tokens() - 1); }
 
   RequestId id;
-  Request request;  // its fork points are lengths of the key
+  Request request;
   Steering steering;
   SharedTokens waiting_tokens;  // null while it runs
   std::vector<int32_t> tokens;  // empty while it waits
   int token_limit = 0;
-  int lookahead;
   std::string cache_root;
 
   Holding holding;        // while it runs
   int unseen_tokens = 0;  // that the steps in flight sample, drafts aside
   int scored_rows = 0;
   bool started = false;
+
+  struct Drafting {
+    std::unique_ptr<PromptLookup> lookup;  // only while it runs
+    bool looks_up = false;                 // its next drafts go on from tokens that it has to see
+    int unseen = 0;                        // drafts in the steps in flight
+    int proposed = 0;                      // by the head, for its next step
+    std::array<int32_t, kMaxDrafts> proposals{};  // known once no step is in flight
+    Acceptance of_head;
+    Acceptance of_lookup;
+  } drafting;
 
   // While it waits for another job to compute the start that they have in common.
   struct Wait {

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "engine/step_costs.h"
+
 namespace strait {
 
 // How a scheduler uses the room that its Limits give it.
@@ -13,11 +15,13 @@ struct Policy {
   int saved_states = INT32_MAX;
   // How many pages the cache may add to the most that running requests have held at once.
   int extra_pages = INT32_MAX;
-  // 1 if the entry of a token also depends on the token after it, as a draft head's does; else 0.
-  int lookahead = 0;
 
   // The most rows of prompts in a step that also carries replies.
   int rows_beside_replies = INT32_MAX;
+
+  int draft_passes = 0;  // the most that a step runs
+  int lookup_match = 0;  // the fewest tokens that prompt lookup goes on from; 0 turns it off
+  StepCosts costs;
 };
 
 }  // namespace strait

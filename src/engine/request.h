@@ -28,7 +28,7 @@ struct Request {
   Sampling sampling;           // the scheduler fills in prompt_length
   int max_tokens = INT32_MAX;  // cut to the room that the context leaves
   std::vector<int32_t> end_tokens;
-  std::shared_ptr<DraftSource> drafts;
+  std::shared_ptr<DraftSource> drafts;  // in place of prompt lookup
 
   int min_tokens = 0;             // the end tokens are banned until the reply has so many
   std::vector<TokenBias> biases;  // at most one for a token

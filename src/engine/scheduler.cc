@@ -40,7 +40,7 @@ const Step* Scheduler::plan() {
   for (Job* job : running_) {
     if (job->replying()) add_share(batch, *job);
   }
-  for (Share& share : batch.shares) add_drafts(batch, share);
+  plan_drafts(batch);
   if (!batch.shares.empty()) {
     batch.rows_left = std::min(batch.rows_left, policy_.rows_beside_replies);
   }
@@ -103,24 +103,6 @@ void Scheduler::add_share(Batch& batch, Job& job) {
   batch.outputs_left -= outputs;
 }
 
-// Drafts take only what is spare: they preempt nobody.
-void Scheduler::add_drafts(Batch& batch, Share& share) {
-  Job& job = *share.job;
-  if (!job.request.drafts) return;
-  const int room = std::min({limits_.drafts, batch.rows_left, batch.outputs_left,
-                             job.token_limit - job.known_tokens() - 1,
-                             job.steering.room_for_drafts(job.replied())});
-  if (room <= 0) return;
-  const int count =
-      job.request.drafts->propose(job.tokens, std::span(share.draft_tokens).first(room));
-  if (!cache_.grow(job.holding, job.known_tokens() + count)) return;
-  share.drafts = count;
-  share.rows += count;
-  share.outputs += count;
-  batch.rows_left -= count;
-  batch.outputs_left -= count;
-}
-
 void Scheduler::write_step(Batch& batch) {
   step_.sequences.clear();
   step_.tokens.clear();
@@ -134,17 +116,18 @@ void Scheduler::write_step(Batch& batch) {
 
   int64_t cached = 0;
   int prefill_rows = 0;
-  for (const Share& share : batch.shares) {
+  int draft_rows = 0;
+  for (Share& share : batch.shares) {
     cached += share.position;
     if (!share.job->replying()) prefill_rows += share.rows;
-    write_sequence(share);
+    write_sequence(share, draft_rows);
   }
   batch.summary = {shape_of(step_), prefill_rows};
   batch.summary.shape.context = static_cast<int>(cached / std::ssize(batch.shares));
   counts_.prefill_rows += prefill_rows;
 }
 
-void Scheduler::write_sequence(const Share& share) {
+void Scheduler::write_sequence(Share& share, int& draft_rows) {
   Job& job = *share.job;
   Holding& holding = job.holding;
   const bool prefill = !job.replying();
@@ -153,14 +136,16 @@ void Scheduler::write_sequence(const Share& share) {
   Sequence sequence{.slot = holding.slot,
                     .position = position,
                     .first_row = static_cast<int32_t>(step_.tokens.size()),
-                    .rows = share.rows,
-                    .drafts = share.drafts,
                     .first_page = static_cast<int32_t>(step_.pages.size()),
                     .first_output = static_cast<int32_t>(step_.targets.size()),
-                    .outputs = share.outputs,
                     .first_save = static_cast<int32_t>(step_.saves.size()),
                     .top_logprobs = share.outputs > 0 ? job.request.top_logprobs : 0,
                     .sampling = job.request.sampling};
+  // If there are too many, the highest are kept: those are the model's own.
+  const std::vector<int32_t>& ends = job.request.end_tokens;
+  std::copy_n(ends.rbegin(), std::min(ends.size(), sequence.end_tokens.size()),
+              sequence.end_tokens.begin());
+  if (share.outputs == 0) sequence.next_token = job.tokens[position + share.rows];
 
   if (job.unseen_tokens > 0) {
     sequence.position = kSlotLength;
@@ -168,16 +153,32 @@ void Scheduler::write_sequence(const Share& share) {
   } else {
     std::copy_n(job.tokens.begin() + position, sure_rows, std::back_inserter(step_.tokens));
   }
+  if (share.outputs > share.scores) {
+    const int forbidden =
+        share.drafts - job.steering.write(job.replied(), job.unseen_tokens + job.drafting.unseen,
+                                          std::span(share.draft_tokens).first(share.drafts),
+                                          sequence, step_);
+    share.drafts -= forbidden;
+    share.rows -= forbidden;
+    share.outputs -= forbidden;
+    ++job.unseen_tokens;
+  }
+  sequence.rows = share.rows;
+  sequence.drafts = share.drafts;
+  sequence.outputs = share.outputs;
   std::copy_n(share.draft_tokens.begin(), share.drafts, std::back_inserter(step_.tokens));
+
+  int end = position + job.drafting.unseen + share.rows;
+  job.drafting.unseen += share.drafts;
+  if (job.drafting.proposed > 0) {
+    sequence.draft_row = share.draft_row = draft_rows++;
+    end += step_.draft_passes - 1;
+  }
   step_.pages.insert(step_.pages.end(), holding.pages.begin(),
-                     holding.pages.begin() + pages_for(position + share.rows));
+                     holding.pages.begin() + pages_for(end));
   const int first_scored = position + share.rows - share.outputs + 1;
   for (int i = 0; i < share.outputs; ++i) {
     step_.targets.push_back(i < share.scores ? job.tokens[first_scored + i] : kNoTarget);
-  }
-  if (share.outputs > share.scores) {
-    job.steering.write(job.replied(), job.unseen_tokens, sequence, step_);
-    ++job.unseen_tokens;
   }
 
   holding.length = holding.folded = position + sure_rows;
@@ -207,10 +208,7 @@ void Scheduler::take_outputs(const Share& share, const StepResult& result, int f
                              int accepted) {
   Job& job = *share.job;
   if (share.outputs > share.scores) --job.unseen_tokens;
-  job.holding.length += accepted;
-  counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
-  counts_.drafts += share.drafts;
-  counts_.accepted_drafts += accepted;
+  take_drafts(share, result, accepted);
 
   for (int i = 0; i < share.outputs - share.drafts + accepted; ++i) {
     const int output = first_output + i;

@@ -64,6 +64,7 @@ class Scheduler {
   struct Seat {
     std::vector<int32_t> tokens;
     Holding holding;
+    std::unique_ptr<PromptLookup> lookup;
   };
 
   // A job's rows in one step.
@@ -74,7 +75,14 @@ class Scheduler {
     int outputs = 0;
     int scores = 0;  // the first of the outputs
     int drafts = 0;
-    std::array<int32_t, kMaxShortRows> draft_tokens{};
+    std::array<int32_t, kMaxDrafts> draft_tokens{};
+    bool looked_up = false;  // its drafts, which otherwise are the head's
+    int32_t draft_row = kNoRow;
+
+    // While drafts are chosen.
+    int most_drafts = 0;
+    int wanted_drafts = 0;
+    double chance = 0;  // that one more than those is accepted
   };
 
   struct Batch {
@@ -96,9 +104,15 @@ class Scheduler {
   // What a step holds.
   void add_prompts(Batch& batch);
   static void add_share(Batch& batch, Job& job);
-  void add_drafts(Batch& batch, Share& share);
   void write_step(Batch& batch);
-  void write_sequence(const Share& share);
+  void write_sequence(Share& share, int& draft_rows);
+
+  // How far to guess, in drafting.cc.
+  void plan_drafts(Batch& batch);
+  void find_drafts(Share& share) const;
+  void choose_depths(Batch& batch) const;
+  void add_drafts(Batch& batch, Share& share);
+  void take_drafts(const Share& share, const StepResult& result, int accepted);
 
   // What comes of it.
   void take_outputs(const Share& share, const StepResult& result, int first_output, int accepted);

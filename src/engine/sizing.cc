@@ -30,16 +30,22 @@ constexpr int kMostExtraPages = 2048;
 constexpr int kStatesOfASequence = 4;  // the system turn, two forks and the reply's end
 constexpr int kMostStates = 256;
 
+// Beside a draft head, a lookup has to be surer to be of use.
+constexpr int kLookupMatch = 4;
+constexpr int kLookupMatchBesideHead = 12;
+
 struct DeviceSizes {
   int rows;                 // enough to keep the matrix units busy
   int rows_beside_replies;  // few enough to keep streams flowing
   int sequences;
+  int checked_rows;  // of replies and their drafts; past so many, a row costs as much as it gains
   int64_t lone_logit_bytes;    // of a step that scores the only sequence
   int64_t shared_logit_bytes;  // or one of many, whose pages matter more
   int64_t state_bytes;         // of all saved states
 };
-constexpr DeviceSizes kCpuSizes{512, 128, 16, 64 * kMebibyte, 64 * kMebibyte, 1024 * kMebibyte};
-constexpr DeviceSizes kCudaSizes{8192, 4096, 256, 1024 * kMebibyte, 256 * kMebibyte, INT64_MAX};
+constexpr DeviceSizes kCpuSizes{512, 128, 16, 32, 64 * kMebibyte, 64 * kMebibyte, 1024 * kMebibyte};
+constexpr DeviceSizes kCudaSizes{8192,     4096, 256, 512, 1024 * kMebibyte, 256 * kMebibyte,
+                                 INT64_MAX};
 
 const DeviceSizes& sizes_of(Device device) {
   return device == Device::kCpu ? kCpuSizes : kCudaSizes;
@@ -78,9 +84,8 @@ class Fitter {
   // With no more than `most_rows`.
   Counts wanted(int most_rows = INT32_MAX) const {
     const int sequences = options_.max_num_seqs > 0 ? options_.max_num_seqs : sizes_.sequences;
-    const int rows = options_.max_num_batched_tokens > 0
-                         ? options_.max_num_batched_tokens
-                         : std::max(sizes_.rows, sequences * (1 + options_.max_drafts));
+    const int rows = options_.max_num_batched_tokens > 0 ? options_.max_num_batched_tokens
+                                                         : std::max(sizes_.rows, sequences);
     Counts counts;
     counts.rows =
         static_cast<int>(std::min<int64_t>({rows, most_rows, int64_t{context_} * sequences}));
@@ -97,10 +102,12 @@ class Fitter {
   }
 
   Limits limits(const Counts& counts) const {
+    const int drafts = options_.speculation.drafts;
     Limits limits{.rows = counts.rows,
                   .sequences = counts.sequences,
-                  .outputs = counts.sequences * (1 + options_.max_drafts),
-                  .drafts = options_.max_drafts,
+                  .outputs = std::max(counts.sequences, std::min(counts.sequences * (1 + drafts),
+                                                                 sizes_.checked_rows)),
+                  .drafts = drafts,
                   .context = context_,
                   .slots = counts.sequences + counts.states};
     if (options_.scores) {
@@ -244,15 +251,31 @@ Schedule fit_schedule(const Plan& plan, int model_context, Device device,
   }
 }
 
+Plan record_plan(const ModelConfig& config, const TensorSource* tensors,
+                 const EngineOptions& options) {
+  const Speculation& speculation = options.speculation;
+  return record_model(config, tensors, options.dtype, speculation.drafts, options.kv_dtype,
+                      has_draft_head(config, tensors) ? speculation.head_drafts : 0);
+}
+
 Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors,
                           const EngineOptions& options) {
-  const Plan plan =
-      record_model(config, tensors, options.dtype, options.max_drafts, options.kv_dtype);
-  const Device device = choose_device(options);
-  const std::optional<DeviceInfo> info = probe_device(device);
-  if (!info) fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
-  return fit_schedule(plan, config.context, device, options,
-                      usable_bytes(device, info->free_bytes, options), info->fp8_products);
+  try {
+    const Plan plan = record_plan(config, tensors, options);
+    const Device device = choose_device(options);
+    const std::optional<DeviceInfo> info = probe_device(device);
+    if (!info)
+      fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
+    return fit_schedule(plan, config.context, device, options,
+                        usable_bytes(device, info->free_bytes, options), info->fp8_products);
+  } catch (const Error& error) {
+    if (options.speculation.head_drafts == 0 || !has_draft_head(config, tensors)) throw;
+    EngineOptions headless = options;
+    headless.speculation.head_drafts = 0;
+    Schedule schedule = prepare_schedule(config, tensors, headless);
+    fmt::print(stderr, "notice: the MTP head is left out, since with it {}\n", error.what());
+    return schedule;
+  }
 }
 
 Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
@@ -260,6 +283,13 @@ Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
   Policy policy{.recurrent = is_recurrent(schedule.plan), .prefix_caching = options.prefix_caching};
   if (options.max_num_batched_tokens == 0) {
     policy.rows_beside_replies = sizes_of(schedule.options.device).rows_beside_replies;
+  }
+
+  policy.draft_passes = schedule.plan.draft_passes;
+  policy.costs = estimate_costs(schedule);
+  if (const Speculation& speculation = options.speculation; speculation.looks_up) {
+    const int usual = policy.draft_passes > 0 ? kLookupMatchBesideHead : kLookupMatch;
+    policy.lookup_match = speculation.lookup_match > 0 ? speculation.lookup_match : usual;
   }
 
   // A GPU's memory is taken at the start, so there the cache uses all that is idle. The CPU's is
@@ -289,6 +319,9 @@ std::vector<std::string> describe_cuts(const Schedule& schedule, int model_conte
   note("the prefix cache's saved states (--max-saved-states) are cut", got.slots - got.sequences,
        wanted.slots - wanted.sequences);
   note("the rows of a step (--max-num-batched-tokens) are cut", got.rows, wanted.rows);
+  if (options.speculation.expects_head && schedule.plan.draft_passes == 0) {
+    cuts.emplace_back("there is no MTP head to use, so drafts come from prompt lookup alone");
+  }
   return cuts;
 }
 

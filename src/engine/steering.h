@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "engine/request.h"
@@ -19,14 +20,18 @@ class Steering {
   // Takes the biases and the filter out of the request.
   Steering(Request& request, int vocabulary);
 
-  bool has_filter() const { return filter_ != nullptr; }
-  // Whether the next token to sample has to wait for the `unseen` ones before it.
-  bool must_see(int unseen) const { return unseen > 0 && needs_mask(unseen); }
+  // Whether the next step has to wait for those in flight. They leave the reply with `replied`
+  // tokens and up to `unsure` more, and its last row comes `ahead` tokens after those seen.
+  bool must_see(int replied, int unsure, int ahead) const {
+    return needs_mask(ahead) || (replied < min_tokens_ && replied + unsure >= min_tokens_);
+  }
   // The most drafts that one step can check after `replied` tokens.
   int room_for_drafts(int replied) const;
 
-  // Adds the biases and the mask for the token after `replied` others, `unseen` of them in flight.
-  void write(int replied, int unseen, Sequence& sequence, Step& step);
+  // Adds the biases and the masks for the token after `replied` others, `unseen` of them in flight,
+  // and for that after each draft. Returns how many of the drafts are worth checking.
+  int write(int replied, int unseen, std::span<const int32_t> drafts, Sequence& sequence,
+            Step& step);
   void accept(int32_t token);
   // Once the filter has thrown, no further token counts.
   bool failed() const { return failure_ != nullptr; }
@@ -34,6 +39,8 @@ class Steering {
 
  private:
   bool needs_mask(int unseen) const { return filter_ && filter_->free_tokens() <= unseen; }
+  std::span<const uint32_t> add_mask(Step& step);
+  int mask_drafts(std::span<const int32_t> drafts, std::span<const TokenBias> biases, Step& step);
 
   int vocabulary_;
   int token_limit_;

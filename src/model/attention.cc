@@ -31,24 +31,40 @@ std::vector<Linear> input_projections(const Weights& weights, const ModelConfig&
   return parts;
 }
 
+Act rotate(Recorder& ops, const Weights& weights, const ModelConfig& config,
+           const std::string& part, Act x) {
+  const int size = config.attention.head_size;
+  std::optional<NormSpec> norm;
+  if (config.attention.qk_norm) norm = weights.norm(part + "_norm", size);
+  return ops.rotate("attn." + part + "_rotated", x, size, norm, rotary_spec(config.rope));
+}
+
 }  // namespace
+
+void fill_attention_cache(Recorder& ops, const Weights& weights, const ModelConfig& config, Act x) {
+  std::vector<Linear> parts = input_projections(weights, config);
+  std::erase_if(parts, [](const Linear& part) {
+    return !part.name.ends_with(".k") && !part.name.ends_with(".v");
+  });
+  const std::vector<Act> in = ops.project_merged(x, std::move(parts));
+  if (config.indexer.heads > 0) {
+    ops.store_block_keys(block_keys(ops, weights.in("indexer"), config, in[2]),
+                         config.indexer.block);
+  }
+  ops.store_kv(rotate(ops, weights, config, "k", in[0]), in[1], weights.kv_scales());
+}
 
 Act attention(Recorder& ops, const Weights& weights, const ModelConfig& config, Act x) {
   const AttentionConfig& shape = config.attention;
   const int size = shape.head_size;
-  const RotarySpec rotary = rotary_spec(config.rope);
-  const auto head_norm = [&](std::string_view module) {
-    return shape.qk_norm ? std::optional(weights.norm(module, size)) : std::nullopt;
-  };
-
   const std::vector<Act> in = ops.project_merged(x, input_projections(weights, config));
   const size_t k_part = shape.output_gate ? 2 : 1;
   std::optional<BlockChoice> choice;
   if (config.indexer.heads > 0) {
     choice = choose_blocks(ops, weights.in("indexer"), config, in[k_part + 2], in[k_part + 3]);
   }
-  const Act q = ops.rotate("attn.q_rotated", in[0], size, head_norm("q_norm"), rotary);
-  const Act k = ops.rotate("attn.k_rotated", in[k_part], size, head_norm("k_norm"), rotary);
+  const Act q = rotate(ops, weights, config, "q", in[0]);
+  const Act k = rotate(ops, weights, config, "k", in[k_part]);
   const Act v = in[k_part + 1];
   Act core = ops.attend("attn.core", q, k, v, size, weights.kv_scales(), choice);
   if (shape.output_gate) core = ops.sigmoid_gate("attn.gated", core, in[1]);

@@ -35,8 +35,9 @@ Act hyper_connection(Recorder& ops, const Weights& weights, const ModelConfig& c
   return ops.inject(name + ".streams", streams, gates, block(input));
 }
 
-Act final_mix(Recorder& ops, const Weights& weights, const ModelConfig& config, Act streams) {
-  return read_streams(ops, weights, config, "head", streams, /*injects=*/false).mixed;
+Act mix_streams(Recorder& ops, const Weights& weights, const ModelConfig& config,
+                const std::string& name, Act streams) {
+  return read_streams(ops, weights, config, name, streams, /*injects=*/false).mixed;
 }
 
 }  // namespace strait

@@ -26,24 +26,8 @@ Weights enter_layer(Recorder& ops, const Weights& weights, size_t index) {
   return weights.in(name);
 }
 
-// Each stack leads from the embeddings of all rows to the head's input for the outputs.
-
-Act residual_stack(Recorder& ops, const Weights& model, const ModelConfig& config, Act x) {
-  const int hidden = config.hidden_size;
-  for (size_t index = 0; index < config.layers.size(); ++index) {
-    const LayerConfig& layer = config.layers[index];
-    const Weights weights = enter_layer(ops, model, index);
-    Act input = ops.norm("mixer.input", x, weights.norm("input_layernorm", hidden));
-    x = ops.add("mixer.residual", x, mixer(ops, weights, config, layer, input));
-    input = ops.norm("ffn.input", x, weights.norm("post_attention_layernorm", hidden));
-    x = ops.add("ffn.residual", x, feed_forward(ops, weights, config, layer, input));
-  }
-  ops.set_scope("");
-  x = ops.select_outputs("outputs", x);
-  return ops.norm("head.input", x, model.norm("norm", hidden));
-}
-
-Act streams_stack(Recorder& ops, const Weights& model, const ModelConfig& config, Act x) {
+// Leads from the embeddings to the last layer's result.
+Act trunk(Recorder& ops, const Weights& model, const ModelConfig& config, Act x) {
   // N-grams depend on the tokens alone, so their rows are fetched before any layer runs.
   std::vector<Act> ngrams;
   for (size_t index = 0; index < config.layers.size(); ++index) {
@@ -52,40 +36,64 @@ Act streams_stack(Recorder& ops, const Weights& model, const ModelConfig& config
     ngrams.push_back(look_up_ngrams(ops, weights.in("ple"), static_cast<int>(ngrams.size())));
   }
   ops.set_scope("");
-  x = ops.open_streams("streams", x, config.streams.count);
+  if (config.streams.count > 1) x = ops.open_streams("streams", x, config.streams.count);
 
   auto next_ngrams = ngrams.begin();
   for (size_t index = 0; index < config.layers.size(); ++index) {
     const LayerConfig& layer = config.layers[index];
     const Weights weights = enter_layer(ops, model, index);
     if (layer.ple) x = add_ngrams(ops, weights.in("ple"), config, x, *next_ngrams++);
-    x = hyper_connection(ops, weights.in("attn_hyper_connection"), config, "mixer", x,
-                         [&](Act input) { return mixer(ops, weights, config, layer, input); });
-    x = hyper_connection(ops, weights.in("mlp_hyper_connection"), config, "ffn", x, [&](Act input) {
-      return feed_forward(ops, weights, config, layer, input);
-    });
+    x = decoder_layer(ops, weights, config, layer, x);
   }
   ops.set_scope("");
-  x = ops.select_outputs("outputs", x);
-  return final_mix(ops, model.in("hyper_connection_mixer"), config, x);
+  return x;
 }
 
 }  // namespace
 
+Act decoder_layer(Recorder& ops, const Weights& weights, const ModelConfig& config,
+                  const LayerConfig& layer, Act x) {
+  if (config.streams.count > 1) {
+    x = hyper_connection(ops, weights.in("attn_hyper_connection"), config, "mixer", x,
+                         [&](Act input) { return mixer(ops, weights, config, layer, input); });
+    return hyper_connection(
+        ops, weights.in("mlp_hyper_connection"), config, "ffn", x,
+        [&](Act input) { return feed_forward(ops, weights, config, layer, input); });
+  }
+  const int hidden = config.hidden_size;
+  Act input = ops.norm("mixer.input", x, weights.norm("input_layernorm", hidden));
+  x = ops.add("mixer.residual", x, mixer(ops, weights, config, layer, input));
+  input = ops.norm("ffn.input", x, weights.norm("post_attention_layernorm", hidden));
+  return ops.add("ffn.residual", x, feed_forward(ops, weights, config, layer, input));
+}
+
+Act head_input(Recorder& ops, const Weights& weights, const ModelConfig& config, Act x) {
+  x = ops.select_outputs("outputs", x);
+  if (config.streams.count > 1) {
+    return mix_streams(ops, weights.in("hyper_connection_mixer"), config, "head", x);
+  }
+  return ops.norm("head.input", x, weights.norm("norm", config.hidden_size));
+}
+
+bool has_draft_head(const ModelConfig& config, const TensorSource* source) {
+  if (source == nullptr) return config.draft_head;
+  return config.attention.output_gate && TensorCatalog(config, source).holds_draft_head();
+}
+
 Plan record_model(const ModelConfig& config, const TensorSource* source, DType model_dtype,
-                  int max_drafts, std::optional<DType> kv_dtype) {
+                  int max_drafts, std::optional<DType> kv_dtype, int draft_passes) {
   check_config(config);
   TensorCatalog catalog(config, source);
   const Weights weights(catalog, config);
-  const auto [embedding, head] = weights.tables();
+  const Weights::Tables tables = weights.tables();
 
   Recorder ops(model_dtype, max_drafts, kv_dtype);
-  const auto stack = config.streams.count > 1 ? streams_stack : residual_stack;
-  const Act x = ops.embed("embeddings", embedding);
-  const Wide logits = ops.logits(stack(ops, weights, config, x), head);
+  const Act x = trunk(ops, weights, config, ops.embed("embeddings", tables.embedding));
+  ops.sample(ops.logits(head_input(ops, weights, config, x), tables.head));
+  if (draft_passes > 0) draft_head(ops, weights, config, tables, x, draft_passes);
 
   catalog.check_all_claimed();
-  return std::move(ops).finish(logits);
+  return std::move(ops).finish();
 }
 
 }  // namespace strait

@@ -15,14 +15,20 @@ BlockChoice choose_blocks(Recorder& ops, const Weights& weights, const ModelConf
                           Act k) {
   const int size = config.indexer.head_size;
   const int block = config.indexer.block;
-  const RotarySpec rotary = rotary_spec(config.rope);
+  q = ops.rotate("indexer.q_rotated", q, size, weights.norm("q_layernorm", size),
+                 rotary_spec(config.rope));
+  k = block_keys(ops, weights, config, k);
+  return ops.select_blocks("indexer.blocks", q, k, block, config.indexer.budget / block);
+}
 
-  q = ops.rotate("indexer.q_rotated", q, size, weights.norm("q_layernorm", size), rotary);
+Act block_keys(Recorder& ops, const Weights& weights, const ModelConfig& config, Act k) {
+  const int size = config.indexer.head_size;
+  const int block = config.indexer.block;
   k = ops.pool_keys("indexer.pooled", k, block);
   // A block's key is made at its last token, and has the position of its first.
-  k = ops.rotate("indexer.k_rotated", k, size, weights.norm("k_layernorm", size), rotary,
-                 /*lag=*/block - 1);
-  return ops.select_blocks("indexer.blocks", q, k, block, config.indexer.budget / block);
+  return ops.rotate("indexer.k_rotated", k, size, weights.norm("k_layernorm", size),
+                    rotary_spec(config.rope),
+                    /*lag=*/block - 1);
 }
 
 }  // namespace strait

@@ -29,6 +29,8 @@ TensorCatalog::TensorCatalog(const ModelConfig& config, const TensorSource* sour
   for (const std::string& stored : source->names()) {
     const std::string_view name = without_wrappers(stored);
     if (name == kHead) head_ = stored;
+    if (name.starts_with("mtp."))
+      draft_head_prefix_ = stored.substr(0, stored.size() - name.size());
     if (name == "layers.0.input_layernorm.weight" ||
         name == "layers.0.attn_hyper_connection.hc_norm.weight") {
       prefix_ = stored.substr(0, stored.size() - name.size());
@@ -41,6 +43,7 @@ bool TensorCatalog::stores(const std::string& name) const {
 }
 
 std::string TensorCatalog::stored_name(const std::string& name) const {
+  if (name.starts_with("mtp.")) return draft_head_prefix_.value_or("") + name;
   return name == kHead ? head_ : prefix_ + name;
 }
 

@@ -22,6 +22,7 @@ class TensorCatalog {
   TensorCatalog(const ModelConfig& config, const TensorSource* source);
 
   bool has_source() const { return source_ != nullptr; }
+  bool holds_draft_head() const { return draft_head_prefix_.has_value(); }
   bool stores(const std::string& name) const;
   std::string stored_name(const std::string& name) const;
 
@@ -50,6 +51,7 @@ class TensorCatalog {
   const ModelConfig& config_;
   std::string prefix_ = "model.";
   std::string head_ = kHead;
+  std::optional<std::string> draft_head_prefix_;  // what stands before "mtp."
   std::unordered_set<std::string> claimed_;
 };
 

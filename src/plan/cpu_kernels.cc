@@ -33,7 +33,12 @@ class KernelChooser {
     if (const auto* attend = fuser_.peek<op::Attend>()) return take_attend(*attend);
     if (const auto* select = fuser_.peek<op::SelectBlocks>()) return take_select(*select);
     if (const auto* ngrams = fuser_.peek<op::EmbedNgrams>()) return take_ngrams(*ngrams);
-    if (const auto* sample = fuser_.peek<op::Sample>()) return take_sample(*sample);
+    if (const auto* sample = fuser_.peek<op::Sample>()) {
+      return take_sampler("sample", sample->logits);
+    }
+    if (const auto* propose = fuser_.peek<op::Propose>()) {
+      return take_sampler("propose", propose->logits);
+    }
     if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
       return take_gdn(fuser_.peek<op::Convolve>()->taps, *fuser_.peek<op::DeltaRule>(2));
     }
@@ -49,7 +54,9 @@ class KernelChooser {
         take<op::Inject>("inject") || take<op::MixStreams>("mix_streams") ||
         take<op::GateStreams>("gate_streams") || take<op::Convolve>("convolve") ||
         take<op::PoolKeys>("pool_keys") || take<op::StoreBlockKeys>("store_block_keys") ||
-        take<op::Gather>("gather")) {
+        take<op::Gather>("gather") || take<op::EmbedNext>("embed_next") ||
+        take<op::Concatenate>("concatenate") || take<op::Split>("split") ||
+        take<op::SelectDrafting>("select_drafting")) {
       return;
     }
     fail("the CPU has no kernel for a GDN op alone; record Convolve, DecayGates and DeltaRule");
@@ -156,11 +163,11 @@ class KernelChooser {
                int64_t{options_.threads} * shape.key_size * kDeltaColumns);
   }
 
-  void take_sample(const op::Sample& sample) {
+  void take_sampler(std::string_view kernel, ValueId logits) {
     const int64_t size = int64_t{sampling_threads(options_)} * fuser_.plan().vocabulary;
-    fuser_.take("sample", 1);
-    add_floats(sample.logits, "scores", WideReason::kLogits, size);
-    add_indices(sample.logits, "candidates", size);
+    fuser_.take(kernel, 1);
+    add_floats(logits, "scores", WideReason::kLogits, size);
+    add_indices(logits, "candidates", size);
   }
 
   void add_product_tiles(ValueId result) {

@@ -38,7 +38,10 @@ void check_support(const Plan& plan) {
   }
   for (const Op& op : plan.ops) {
     if (const auto* norm = std::get_if<Norm>(&op)) {
-      require_at_most(plan.values[norm->x].width / norm->streams, kCudaMaxHidden, "a hidden size");
+      // A draft head's norm over all streams has a kernel of its own.
+      const bool splits = &op != &plan.ops.back() && std::holds_alternative<Split>((&op)[1]);
+      require_at_most(splits ? 0 : plan.values[norm->x].width / norm->streams, kCudaMaxHidden,
+                      "a hidden size");
       require_at_most(norm->streams, kCudaMaxStreams, "a count of streams");
     } else if (const auto* select = std::get_if<SelectBlocks>(&op)) {
       const int64_t size = plan.values[select->q].width / select->heads;
@@ -90,13 +93,14 @@ class Chooser {
       } else if (fuser_.sees<GateStreams>()) {
         fuser_.take("gate_streams", 1);
       } else if (fuser_.sees<Sample>()) {
-        sample();
+        sample("sample");
       } else if (fuser_.sees<Gather>()) {
         fuser_.take("gather", 1);
-      } else if (!(few_rows_ && few_row_kernel()) && !many_row_kernel()) {
+      } else if (!draft_head_kernel() && !(few_rows_ && few_row_kernel()) && !many_row_kernel()) {
         require(false, "an op of this model");
       }
     }
+    fuser_.share_scratch(step_);
     return std::move(fuser_).launches();
   }
 
@@ -156,8 +160,29 @@ class Chooser {
     if (!few_rows_) fuser_.take("attend_tiles", ops, RowSet::kLong);
   }
 
-  void sample() {
-    fuser_.take("sample", 1);
+  bool draft_head_kernel() {
+    const size_t lead = fuser_.sees<Norm>() ? 1 : 0;
+    if (fuser_.sees<EmbedNext, Norm, Norm>(lead)) {
+      fuser_.take("pair_rows", lead + 4);  // up to the Concatenate or the Split
+    } else if (fuser_.sees<Concatenate>()) {
+      fuser_.take("concatenate", 1);
+    } else if (fuser_.sees<Rotate, StoreKv>()) {
+      fuser_.take("rotate_store", 2);
+    } else if (fuser_.sees<PoolKeys, Rotate, StoreBlockKeys>()) {
+      fuser_.take("index_store", 3);
+    } else if (fuser_.sees<SelectDrafting>()) {
+      fuser_.take("select_drafting", 1);
+      fuser_.share_scratch(step_);
+    } else if (fuser_.sees<Propose>()) {
+      sample("propose");
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void sample(std::string_view kernel) {
+    fuser_.take(kernel, 1);
     const int64_t groups = ceil_div(plan_.vocabulary, kCudaLogitGroup);
     // Each group's penalised logits, then four numbers that sum it up.
     fuser_.add_scratch({.name = "logits_penalised",
@@ -165,7 +190,6 @@ class Chooser {
                         .extent = Extent::kOutputs,
                         .width = groups * (kCudaLogitGroup + 4),
                         .reason = WideReason::kLogits});
-    fuser_.share_scratch(step_);
   }
 
   // False where a Gather breaks up the usual runs. The kernels for many rows serve there.

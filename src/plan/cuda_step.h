@@ -22,12 +22,14 @@ struct StepTables {
     int32_t outputs;
     int32_t sequences;
     int32_t short_sequences;
+    int32_t drafting;  // sequences in the draft passes
     // In the host's memory: what is read only once, and where the results go.
     const uint32_t* masks;
     const std::byte* ngram_rows;  // the result of each EmbedNgrams, one after another
     int32_t* tokens;
     float* logprobs;
     int32_t* accepted;
+    int32_t* drafts;
     int32_t* ranks;
     TokenLogprob* top;
   };
@@ -72,13 +74,14 @@ struct StepTables {
   }
 
   static int64_t bytes(const Limits& limits) {
-    return StepTables{}.for_each_table(limits, [](auto*, int64_t) {});
+    return StepTables{}.for_each_table(limits, false, [](auto*, int64_t) {});
   }
 
-  // Lays the tables out over bytes() of memory.
-  static StepTables at(std::byte* memory, const Limits& limits) {
+  // Lays the tables out over bytes() of memory. Draft passes have a header, sequences, rows and
+  // outputs of their own, which the device writes.
+  static StepTables at(std::byte* memory, const Limits& limits, bool of_draft_pass = false) {
     StepTables tables;
-    tables.for_each_table(limits, [memory]<class T>(T*& table, int64_t offset) {
+    tables.for_each_table(limits, of_draft_pass, [memory]<class T>(T*& table, int64_t offset) {
       table = reinterpret_cast<T*>(memory + offset);
     });
     return tables;
@@ -86,16 +89,18 @@ struct StepTables {
 
  private:
   template <class Visit>
-  int64_t for_each_table(const Limits& limits, Visit visit) {
+  int64_t for_each_table(const Limits& limits, bool of_draft_pass, Visit visit) {
     int64_t size = 0;
-    const auto add = [&](auto*& table, int64_t count) {
-      visit(table, size);
+    const auto add = [&](auto*& table, int64_t count, bool used = true) {
+      if (used) visit(table, size);
       size += round_up<int64_t>(count * static_cast<int64_t>(sizeof(*table)), 16);
     };
-    add(header, 1);
-    add(sequences, limits.sequences);
-    add(rows, limits.rows);
-    add(outputs, limits.outputs);
+    for (const bool pass : {false, true}) {
+      add(header, 1, pass == of_draft_pass);
+      add(sequences, limits.sequences, pass == of_draft_pass);
+      add(rows, pass ? limits.sequences : limits.rows, pass == of_draft_pass);
+      add(outputs, pass ? limits.sequences : limits.outputs, pass == of_draft_pass);
+    }
     add(chunks, limits.rows / kChunkRows + int64_t{1 + kMaxSaves} * limits.sequences);
     add(pages, int64_t{limits.sequences} * ceil_div(limits.context, kPageTokens));
     add(saves, int64_t{limits.sequences} * kMaxSaves);

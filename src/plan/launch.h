@@ -10,6 +10,8 @@ namespace strait {
 // The sequences that a launch works on. It is skipped in a step that has none of them.
 enum class RowSet : uint8_t { kAll, kShort, kLong };
 
+inline constexpr int kNoPass = -1;
+
 // One kernel, with the consecutive ops that it stands for.
 struct Launch {
   std::string_view kernel;
@@ -21,6 +23,7 @@ struct Launch {
   // Whatever else its ops write stays on the chip.
   std::vector<ValueId> loads;
   std::vector<ValueId> stores;
+  int pass = kNoPass;  // the draft pass that it belongs to, which is also set then
 
   // The first op of this type after skipping `skip` of them, or null.
   template <class T>

@@ -25,14 +25,15 @@ class Bookkeeper {
       : schedule_(schedule),
         plan_(schedule.plan),
         program_(schedule.program_for(shape.rows())),
-        shape_(shape),
+        step_(shape),
         value_entries_(plan_.values.size(), -1),
         weight_entries_(plan_.weights.size(), -1) {}
 
   Ledger run() && {
     for (const Launch& launch : program_.launches) {
       ledger_.launches.emplace_back();
-      if (runs_in(launch, plan_, shape_)) book(launch);
+      shape_ = shape_for(launch, step_);
+      if (runs_in(launch, plan_, step_)) book(launch);
     }
     // What this step leaves alone still takes memory.
     for (WeightId id = 0; id < std::ssize(plan_.weights); ++id) weight_entry(id);
@@ -133,6 +134,8 @@ class Bookkeeper {
     int64_t bytes = weight.bytes();
     if (const auto* embed = std::get_if<op::Embed>(&op)) {
       bytes = rows(launch, embed->out) * weight.row_bytes();
+    } else if (const auto* next = std::get_if<op::EmbedNext>(&op)) {
+      bytes = rows(launch, next->out) * weight.row_bytes();
     } else if (const auto* ngrams = std::get_if<op::EmbedNgrams>(&op)) {
       bytes = rows(launch, ngrams->out) * ngrams->hash.heads() * weight.row_bytes();
     } else if (const ValueId experts = experts_of(op); experts != kNoValue) {
@@ -223,7 +226,8 @@ class Bookkeeper {
   const Schedule& schedule_;
   const Plan& plan_;
   const Program& program_;
-  StepShape shape_;
+  StepShape step_;
+  StepShape shape_;  // of the launch at hand
   std::vector<int> value_entries_;
   std::vector<int> weight_entries_;
   Ledger ledger_;

@@ -325,10 +325,45 @@ struct SelectOutputs {
   ValueId out;
 };
 
-// Closes the step: draws or scores a token for each output (see Sampling; penalties count `history`
-// up to and including the output's row), counts accepted drafts and updates each SlotProgress.
-// It leaves the logits unchanged.
+// Draws or scores a token for each output (see Sampling; penalties count `history` up to and
+// including the output's row), counts accepted drafts and updates each SlotProgress. It leaves the
+// logits unchanged. Only a draft head's ops come after it.
 struct Sample {
+  ValueId logits;
+  ValueId history;
+  ValueId progress;
+};
+
+// out = table[the token after each row]; see Sequence::token_after(). In a draft pass that is what
+// the pass before proposed.
+struct EmbedNext {
+  WeightId table;
+  ValueId out;
+};
+
+// The parts, which are equally wide, side by side.
+struct Concatenate {
+  std::vector<ValueId> parts;
+  ValueId out;
+};
+
+// The reverse.
+struct Split {
+  ValueId x;
+  std::vector<ValueId> parts;
+};
+
+// Opens the first draft pass with the last accepted row of each sequence that takes part. From here
+// on, rows and outputs are those of Sequence::in_draft_pass().
+struct SelectDrafting {
+  ValueId x;
+  ValueId progress;
+  ValueId out;
+};
+
+// Closes a draft pass, and moves its rows on by one position. It draws each row's draft as Sample
+// would draw from the next position, so with the same noise, and notes it in the SlotProgress.
+struct Propose {
   ValueId logits;
   ValueId history;
   ValueId progress;
@@ -343,7 +378,8 @@ using Op = std::variant<op::Embed, op::Norm, op::Project, op::SwiGlu, op::Add, o
                         op::DeltaRule, op::GatedNorm, op::Route, op::ExpertsUp, op::ExpertsDown,
                         op::Combine, op::SelectOutputs, op::Sample, op::Quantise, op::EmbedNgrams,
                         op::Silu, op::Inject, op::MixStreams, op::GateStreams, op::PoolKeys,
-                        op::StoreBlockKeys, op::SelectBlocks, op::Gather>;
+                        op::StoreBlockKeys, op::SelectBlocks, op::Gather, op::EmbedNext,
+                        op::Concatenate, op::Split, op::SelectDrafting, op::Propose>;
 
 // What an op touches, leaving out what is absent.
 struct Operands {

@@ -1,5 +1,6 @@
 #include "plan/quantise_inputs.h"
 
+#include <algorithm>
 #include <map>
 #include <type_traits>
 
@@ -60,7 +61,7 @@ class Rewriter {
                                  x.width / op::Quantise::kBlock, WideReason::kQuantisationScales})};
       // Straight after the op that makes x, so that one kernel can do both.
       auto after = ops_.end();
-      while (operands_of(after[-1]).writes.front() != product.x) --after;
+      while (std::ranges::count(operands_of(after[-1]).writes, product.x) == 0) --after;
       ops_.emplace(after, copy->second);
     }
     product.x = copy->second.codes;

@@ -205,15 +205,28 @@ Act Recorder::pool_keys(std::string_view name, Act x, int block) {
   return Act(out);
 }
 
-BlockChoice Recorder::select_blocks(std::string_view name, Act q, Act keys, int block, int count) {
+void Recorder::store_block_keys(Act keys, int block) {
   if (kPageTokens % block != 0) {
     fail("the indexer's blocks of {} tokens do not divide a page of {}; use another model", block,
          kPageTokens);
   }
-  const ValueId cache = plan_.add(describe("indexer.cache", Role::kKvCache, Extent::kPages,
-                                           int64_t{kPageTokens} / block * width(keys.id_)));
-  const ValueId out = indices(name, count);
+  const ValueId cache = lasting(describe("indexer.cache", Role::kKvCache, Extent::kPages,
+                                         int64_t{kPageTokens} / block * width(keys.id_)));
   plan_.ops.emplace_back(op::StoreBlockKeys{keys.id_, block, cache});
+}
+
+void Recorder::store_kv(Act k, Act v, op::KvScales scales) {
+  Value cache = describe("attn.cache", Role::kKvCache, Extent::kPages,
+                         int64_t{2} * kPageTokens * width(k.id_));
+  cache.dtype = kv_dtype_;
+  if (kv_dtype_ != DType::kFP8) scales = {};
+  plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, lasting(cache), scales});
+}
+
+BlockChoice Recorder::select_blocks(std::string_view name, Act q, Act keys, int block, int count) {
+  store_block_keys(keys, block);
+  const ValueId cache = std::get<op::StoreBlockKeys>(plan_.ops.back()).cache;
+  const ValueId out = indices(name, count);
   plan_.ops.emplace_back(
       op::SelectBlocks{q.id_, cache, width(q.id_) / width(keys.id_), block, out});
   return {Indices(out), block};
@@ -221,15 +234,12 @@ BlockChoice Recorder::select_blocks(std::string_view name, Act q, Act keys, int 
 
 Act Recorder::attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales,
                      std::optional<BlockChoice> choice) {
-  const int64_t page = int64_t{2} * kPageTokens * width(k.id_);
-  const ValueId cache = plan_.add(describe("attn.cache", Role::kKvCache, Extent::kPages, page));
-  plan_.values[cache].dtype = kv_dtype_;
-  if (kv_dtype_ != DType::kFP8) scales = {};
+  store_kv(k, v, scales);
+  const auto store = std::get<op::StoreKv>(plan_.ops.back());
   const ValueId out = activation(name, q.id_);
-  plan_.ops.emplace_back(op::StoreKv{k.id_, v.id_, cache, scales});
-  plan_.ops.emplace_back(
-      op::Attend{q.id_, cache, width(q.id_) / head_size, width(k.id_) / head_size, head_size, out,
-                 scales, choice ? choice->blocks.id_ : kNoValue, choice ? choice->block : 0});
+  plan_.ops.emplace_back(op::Attend{
+      q.id_, store.cache, width(q.id_) / head_size, width(k.id_) / head_size, head_size, out,
+      store.scales, choice ? choice->blocks.id_ : kNoValue, choice ? choice->block : 0});
   return Act(out);
 }
 
@@ -326,13 +336,56 @@ Wide Recorder::logits(Act x, Weight head) {
   return Wide(out);
 }
 
-Plan Recorder::finish(Wide logits) && {
+void Recorder::sample(Wide logits) {
   plan_.ops.emplace_back(op::Sample{logits.id_, history_, progress_});
-  return std::move(plan_);
+}
+
+Act Recorder::embed_next(std::string_view name, Weight table) {
+  const ValueId out = plan_.add(describe(name, Role::kActivation, Extent::kRows, table.columns));
+  plan_.ops.emplace_back(op::EmbedNext{store(std::move(table)), out});
+  return Act(out);
+}
+
+Act Recorder::concatenate(std::string_view name, const std::vector<Act>& parts) {
+  const ValueId first = parts.front().id_;
+  op::Concatenate op{{}, activation(name, first, std::ssize(parts) * width(first))};
+  for (const Act part : parts) op.parts.push_back(part.id_);
+  plan_.ops.emplace_back(op);
+  return Act(op.out);
+}
+
+std::vector<Act> Recorder::split(std::string_view name, Act x, int parts) {
+  op::Split op{x.id_, {}};
+  std::vector<Act> results;
+  for (int part = 0; part < parts; ++part) {
+    op.parts.push_back(activation(fmt::format("{}{}", name, part), x.id_, width(x.id_) / parts));
+    results.push_back(Act(op.parts.back()));
+  }
+  plan_.ops.emplace_back(std::move(op));
+  return results;
+}
+
+Act Recorder::select_drafting(std::string_view name, Act x) {
+  const ValueId out = activation(name, x.id_);
+  plan_.ops.emplace_back(op::SelectDrafting{x.id_, progress_, out});
+  return Act(out);
+}
+
+void Recorder::propose(Wide logits) {
+  plan_.ops.emplace_back(op::Propose{logits.id_, history_, progress_});
+  ++plan_.draft_passes;
 }
 
 Value Recorder::describe(std::string_view name, Role role, Extent extent, int64_t width) const {
-  return {scope_ + std::string(name), plan_.dtype, role, extent, width};
+  Value value{"", plan_.dtype, role, extent, width};
+  value.name = (value.persistent() ? layer_ : scope_) + std::string(name);
+  return value;
+}
+
+ValueId Recorder::lasting(Value value) {
+  const auto known = std::ranges::find(plan_.values, value.name, &Value::name);
+  return known != plan_.values.end() && layer_ != scope_ ? known->buffer
+                                                         : plan_.add(std::move(value));
 }
 
 ValueId Recorder::activation(std::string_view name, ValueId like, int64_t width) {
@@ -359,8 +412,8 @@ ValueId Recorder::indices(std::string_view name, int width) {
 
 // Named for the block of the result `name`: "gdn.mixed" has a "gdn.conv_history".
 ValueId Recorder::history_of(std::string_view name, std::string_view kind, ValueId x, int ring) {
-  return plan_.add(describe(fmt::format("{}{}", name.substr(0, name.rfind('.') + 1), kind),
-                            Role::kState, Extent::kSlots, int64_t{ring} * width(x)));
+  return lasting(describe(fmt::format("{}{}", name.substr(0, name.rfind('.') + 1), kind),
+                          Role::kState, Extent::kSlots, int64_t{ring} * width(x)));
 }
 
 int Recorder::width(ValueId value) const { return static_cast<int>(plan_.values[value].width); }

@@ -67,8 +67,13 @@ class Recorder {
   // The KV cache has the model's dtype unless `kv_dtype` is given.
   Recorder(DType model_dtype, int max_drafts, std::optional<DType> kv_dtype = std::nullopt);
 
-  // Prefixes the names of later values, as in "layers.3.".
-  void set_scope(std::string scope) { scope_ = std::move(scope); }
+  // Prefixes the names of later values, as in "layers.3.". Scopes with the same `layer` share the
+  // values that outlive a step.
+  void set_scope(const std::string& scope) { set_scope(scope, scope); }
+  void set_scope(std::string scope, std::string layer) {
+    scope_ = std::move(scope);
+    layer_ = std::move(layer);
+  }
 
   Act embed(std::string_view name, Weight table);
   Act embed_ngrams(std::string_view name, Weight table, NgramHash hash);
@@ -87,6 +92,9 @@ class Recorder {
   Act rotate(std::string_view name, Act x, int head_size, std::optional<NormSpec> norm,
              const RotarySpec& rotary, int lag = 0);
   Act pool_keys(std::string_view name, Act x, int block);
+  // These two only fill the caches of the two below.
+  void store_block_keys(Act keys, int block);
+  void store_kv(Act k, Act v, op::KvScales scales);
   BlockChoice select_blocks(std::string_view name, Act q, Act keys, int block, int count);
   Act attend(std::string_view name, Act q, Act k, Act v, int head_size, op::KvScales scales = {},
              std::optional<BlockChoice> choice = std::nullopt);
@@ -106,8 +114,16 @@ class Recorder {
   Act select_outputs(std::string_view name, Act x);
   Wide logits(Act x, Weight head);
 
-  // Samples, which ends the plan.
-  Plan finish(Wide logits) &&;
+  void sample(Wide logits);
+
+  // For a draft head, after sample().
+  Act embed_next(std::string_view name, Weight table);
+  Act concatenate(std::string_view name, const std::vector<Act>& parts);
+  std::vector<Act> split(std::string_view name, Act x, int parts);
+  Act select_drafting(std::string_view name, Act x);
+  void propose(Wide logits);
+
+  Plan finish() && { return std::move(plan_); }
 
  private:
   Value describe(std::string_view name, Role role, Extent extent, int64_t width) const;
@@ -119,6 +135,7 @@ class Recorder {
   ValueId input_of(std::string_view name, const Weight& matrix, ValueId x,
                    ValueId experts = kNoValue);
   ValueId history_of(std::string_view name, std::string_view kind, ValueId x, int ring);
+  ValueId lasting(Value value);
   int width(ValueId value) const;
   WeightId store(Weight weight);
   WeightId store_matrix(Weight weight);
@@ -127,6 +144,7 @@ class Recorder {
   Plan plan_;
   DType kv_dtype_;
   std::string scope_;
+  std::string layer_;
   ValueId history_ = kNoValue;
   ValueId progress_ = kNoValue;
 };

@@ -44,6 +44,15 @@ void find_loads_and_stores(const Plan& plan, std::vector<Launch>& launches) {
   }
 }
 
+void number_draft_passes(std::vector<Launch>& launches) {
+  int pass = kNoPass;
+  for (Launch& launch : launches) {
+    if (launch.find<op::SelectDrafting>() != nullptr) pass = 0;
+    launch.pass = pass;
+    if (launch.find<op::Propose>() != nullptr) ++pass;
+  }
+}
+
 int64_t bytes_per(Extent extent, const Plan& plan) {
   int64_t bytes = 0;
   for (const Value& value : plan.values) bytes += value.extent == extent ? value.row_bytes() : 0;
@@ -127,6 +136,7 @@ Schedule make_schedule(Plan plan, const ScheduleOptions& options) {
   }
   for (Program& program : schedule.programs) {
     find_loads_and_stores(schedule.plan, program.launches);
+    number_draft_passes(program.launches);
     program.offsets = cache_offsets;
     schedule.memory.arena = std::max(schedule.memory.arena, place_in_arena(schedule, program));
   }
@@ -191,9 +201,11 @@ int64_t rows_of(Extent extent, RowSet rows, const StepShape& shape) {
 }
 
 bool runs_in(const Launch& launch, const Plan& plan, const StepShape& shape) {
+  if (launch.pass >= shape.draft_passes) return false;
   const std::vector<ValueId> writes = operands_of(launch.ops.back()).writes;
   const bool on_outputs = plan.values[writes.front()].extent == Extent::kOutputs;
-  return rows_of(on_outputs ? Extent::kOutputs : Extent::kRows, launch.rows, shape) > 0;
+  return rows_of(on_outputs ? Extent::kOutputs : Extent::kRows, launch.rows,
+                 shape_for(launch, shape)) > 0;
 }
 
 }  // namespace strait

@@ -74,6 +74,11 @@ std::vector<CacheRegion> cache_regions(const Schedule& schedule, Extent extent);
 // The rows that a value of this extent has room for, in a program of `max_rows`.
 int64_t capacity_of(Extent extent, const Limits& limits, int max_rows);
 
+// What a launch sees of a step of this shape.
+inline StepShape shape_for(const Launch& launch, const StepShape& shape) {
+  return launch.pass == kNoPass ? shape : shape.of_draft_pass();
+}
+
 // Whether a step of this shape has any rows for the launch.
 bool runs_in(const Launch& launch, const Plan& plan, const StepShape& shape);
 

@@ -66,7 +66,11 @@ void check_sequence(const Sequence& sequence, const Step& step, const Limits& li
                                    sequence.outputs == sequence.rows),
           "drafts need a short sequence whose first row is no draft and whose rows are outputs");
   require(sequence.position >= kSlotLength, "a position is negative");
-  const int64_t end = int64_t{std::max(sequence.position, 0)} + sequence.rows;
+  const bool proposes = sequence.draft_row != kNoRow;
+  require(!proposes || (sequence.outputs > 0 && step.draft_passes > 0),
+          "a draft row needs an output and a pass");
+  const int64_t end = int64_t{std::max(sequence.position, 0)} + sequence.rows +
+                      (proposes ? step.draft_passes - 1 : 0);
   require(end <= limits.context, "a sequence passes the context length");
   require(
       within(sequence.first_page, 0, std::ssize(step.pages) - ceil_div<int64_t>(end, kPageTokens)),
@@ -79,6 +83,7 @@ void StepResult::resize(int outputs, int sequences) {
   tokens.resize(outputs);
   logprobs.resize(outputs);
   accepted.resize(sequences);
+  drafts.resize(static_cast<size_t>(sequences) * kMaxDrafts);
   ranks.resize(outputs);
   top.resize(static_cast<size_t>(outputs) * kMaxTopLogprobs);
 }
@@ -91,13 +96,16 @@ StepShape shape_of(const Step& step) {
     (is_short ? shape.short_sequences : shape.long_sequences) += 1;
     (is_short ? shape.short_rows : shape.long_rows) += sequence.rows;
     shape.outputs += sequence.outputs;
+    shape.drafting += sequence.draft_row != kNoRow ? 1 : 0;
     context += std::max(sequence.position, 0);
   }
+  shape.draft_passes = shape.drafting > 0 ? step.draft_passes : 0;
   shape.context = static_cast<int>(context / std::max(shape.sequences(), 1));
   return shape;
 }
 
-void check_step(const Step& step, const Limits& limits, int vocabulary) {
+void check_step(const Step& step, const Limits& limits, int vocabulary, int most_draft_passes) {
+  require(within(step.draft_passes, 0, most_draft_passes), "too many draft passes");
   require(within(std::ssize(step.sequences), 1, limits.sequences), "no or too many sequences");
   require(std::ssize(step.tokens) <= limits.rows, "too many rows");
   require(std::ssize(step.targets) <= limits.outputs, "too many outputs");
@@ -106,6 +114,7 @@ void check_step(const Step& step, const Limits& limits, int vocabulary) {
       "the page tables are too long");
   int rows = 0;
   int outputs = 0;
+  int draft_rows = 0;
   bool past_short = false;
   for (const Sequence& sequence : step.sequences) {
     check_sequence(sequence, step, limits);
@@ -115,10 +124,16 @@ void check_step(const Step& step, const Limits& limits, int vocabulary) {
     require(sequence.first_row == rows && sequence.first_output == outputs,
             "rows and outputs must follow the order of the sequences");
     require(sequence.rows <= std::ssize(step.tokens) - rows, "a row has no token");
+    require(sequence.draft_row == kNoRow || sequence.draft_row == draft_rows++,
+            "draft rows must follow the order of the sequences");
     for (int i = 0; i < sequence.rows; ++i) {
-      require(within(step.tokens[rows + i], i == 0 ? kLastSampled : 0, vocabulary - 1),
+      const int32_t token = step.tokens[rows + i];
+      const int draft = i - (sequence.rows - sequence.drafts);
+      require(within(token, i == 0 ? kLastSampled : 0, vocabulary - 1) ||
+                  (within(draft, 0, most_draft_passes - 1) && token == proposed_draft(draft)),
               "a token is not in the vocabulary");
     }
+    require(within(sequence.next_token, 0, vocabulary - 1), "a token is not in the vocabulary");
     rows += sequence.rows;
     outputs += sequence.outputs;
   }

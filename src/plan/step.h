@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -14,6 +15,7 @@ inline constexpr int kPageTokens = 64;
 
 // A sequence with at most this many rows in a step is "short": it decodes, or checks drafts.
 inline constexpr int kMaxShortRows = 8;
+inline constexpr int kMaxDrafts = kMaxShortRows - 1;
 
 // A long sequence's rows go through the GDN in chunks of at most this many.
 inline constexpr int kChunkRows = 64;
@@ -22,8 +24,10 @@ inline constexpr int kChunkRows = 64;
 // the host has seen that step's result.
 inline constexpr int32_t kSlotLength = -1;   // as Sequence::position
 inline constexpr int32_t kLastSampled = -1;  // as a sequence's first token
+constexpr int32_t proposed_draft(int index) { return kLastSampled - 1 - index; }  // as that draft
 
 inline constexpr int32_t kNoTarget = -1;
+inline constexpr int32_t kNoRow = -1;
 inline constexpr int32_t kNoSlot = -1;
 
 // Of one sequence in one step.
@@ -90,6 +94,51 @@ struct Sequence {
 
   Sampling sampling;
 
+  // A draft that is one of these is never accepted. A reply then ends on a step's last token, and
+  // the step that was queued ahead leaves a state that the next turn can go on from.
+  std::array<int32_t, 3> end_tokens{-1, -1, -1};
+
+  // The token after its last row, which a draft head needs if that row is no output.
+  int32_t next_token = 0;
+
+  // Its row in the step's draft passes, if it takes part. It then has an output, and pages for
+  // the positions of those passes: one each, from its last accepted row on.
+  int32_t draft_row = kNoRow;
+
+  // Below, token(i) is that of its row i, and sampled(i) the token that came of that row.
+
+  template <class Token, class Sampled>
+  STRAIT_PORTABLE int accepted_drafts(Token token, Sampled sampled) const {
+    const int committed = rows - drafts;
+    for (int row = committed; row < rows; ++row) {
+      const int32_t draft = token(row);
+      bool stands = draft == sampled(row - 1);
+      for (const int32_t end : end_tokens) stands &= draft != end;
+      if (!stands) return row - committed;
+    }
+    return drafts;
+  }
+
+  template <class Token, class Sampled>
+  STRAIT_PORTABLE int32_t token_after(int row, Token token, Sampled sampled) const {
+    if (row >= rows - outputs) return sampled(row);
+    return row + 1 < rows ? token(row + 1) : next_token;
+  }
+
+  // The step's output for one of its last `outputs` rows.
+  STRAIT_PORTABLE int output_of(int row) const { return first_output + row - (rows - outputs); }
+
+  // Its share of the first draft pass, once its slot has `length` tokens. It keeps no mask, since
+  // each holds for one position.
+  STRAIT_PORTABLE Sequence in_draft_pass(int length) const {
+    Sequence pass = *this;
+    pass.position = length - 1;
+    pass.first_row = pass.first_output = draft_row;
+    pass.rows = pass.outputs = 1;
+    pass.drafts = pass.saves = pass.masks = pass.top_logprobs = 0;
+    return pass;
+  }
+
   // The mask of one of the step's outputs, or a negative number if it has none.
   STRAIT_PORTABLE int mask_of(int output) const {
     const int index = output - (first_output + outputs - masks);
@@ -102,6 +151,17 @@ struct SlotProgress {
   int32_t length = 0;      // tokens committed, accepted drafts included
   int32_t folded = 0;      // tokens that the recurrent state has taken in; the rest are pending
   int32_t last_token = 0;  // sampled from the last committed row
+  std::array<int32_t, kMaxDrafts> drafts{};  // proposed to follow that one
+
+  // At a position from `length` on.
+  STRAIT_PORTABLE int32_t token_at(int position) const {
+    return position == length ? last_token : drafts[position - length - 1];
+  }
+
+  // A step's token, which may be a stand-in.
+  STRAIT_PORTABLE int32_t resolve(int32_t token) const {
+    return token >= 0 ? token : token_at(length + kLastSampled - token);
+  }
 };
 
 // A ragged batch. Short sequences come first; rows and outputs follow the sequences' order.
@@ -118,6 +178,9 @@ struct Step {
   std::vector<CacheCopy> page_copies;
   std::vector<CacheCopy> slot_copies;
 
+  // How often the draft head runs after the tokens are sampled. Each pass proposes one more draft.
+  int32_t draft_passes = 0;
+
   std::span<const Save> saves_of(const Sequence& sequence) const {
     return std::span(saves).subspan(sequence.first_save, sequence.saves);
   }
@@ -130,6 +193,7 @@ struct StepResult {
   std::vector<int32_t> tokens;    // one an output
   std::vector<float> logprobs;    // of those tokens, from the logits as the model gives them
   std::vector<int32_t> accepted;  // drafts, one count a sequence
+  std::vector<int32_t> drafts;  // kMaxDrafts for each Sequence::draft_row; one is set by each pass
 
   // These have room for every output, and are set only where Sequence::top_logprobs asks.
   std::vector<int32_t> ranks;     // one more than the number of likelier tokens
@@ -137,6 +201,10 @@ struct StepResult {
 
   std::span<const TokenLogprob> top_of(int output, int count) const {
     return std::span(top).subspan(output * kMaxTopLogprobs, count);
+  }
+
+  std::span<const int32_t> drafts_of(int draft_row, int passes) const {
+    return std::span(drafts).subspan(draft_row * kMaxDrafts, passes);
   }
 
   // Allocates only to pass its largest size so far.
@@ -153,7 +221,7 @@ struct Limits {
   int pages = 1;
   int slots = 1;
 
-  int masks() const { return sequences * (1 + drafts); }
+  int masks() const { return std::min(sequences * (1 + drafts), outputs); }
   int copies() const { return 2 * sequences; }  // of pages, and as many of slots
 };
 
@@ -165,9 +233,14 @@ struct StepShape {
   int long_rows = 0;
   int outputs = 0;
   int context = 0;  // tokens that a sequence has cached beforehand, on average; only for the ledger
+  int drafting = 0;  // sequences in the draft passes
+  int draft_passes = 0;
 
   int rows() const { return short_rows + long_rows; }
   int sequences() const { return short_sequences + long_sequences; }
+
+  // A draft pass is a step of its own, in which every sequence decodes.
+  StepShape of_draft_pass() const { return {drafting, drafting, 0, 0, drafting, context}; }
 };
 
 // A GPU cuts each short row's context into at most this many splits, so that few rows fill it.
@@ -179,6 +252,6 @@ constexpr int context_splits(int short_rows) {
 StepShape shape_of(const Step& step);
 
 // Throws unless the step keeps the rules above and the limits.
-void check_step(const Step& step, const Limits& limits, int vocabulary);
+void check_step(const Step& step, const Limits& limits, int vocabulary, int most_draft_passes = 0);
 
 }  // namespace strait

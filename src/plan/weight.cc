@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include <utility>
 
 namespace strait {
 namespace {
@@ -18,7 +19,61 @@ void generate(const Weight& weight, int64_t first, int64_t count, std::byte* tar
   }
 }
 
+constexpr Format kNarrow = Format::kQ4_0;
+constexpr Layout kNarrowLayout = layout_of(kNarrow);
+
+// Each block's largest magnitude gets the lowest code, which has no counterpart above zero.
+void round_to_narrow(const float* values, const CodedRow& row) {
+  constexpr int kBlock = kNarrowLayout.block;
+  constexpr auto kZero = static_cast<float>(kNarrowLayout.zero);
+  uint8_t* codes = row.codes;
+  for (int block = 0; block < row.blocks; ++block, values += kBlock, codes += kBlock) {
+    float high = 0;
+    float low = 0;
+#pragma omp simd reduction(max : high) reduction(min : low)
+    for (int i = 0; i < kBlock; ++i) {
+      high = values[i] > high ? values[i] : high;
+      low = values[i] < low ? values[i] : low;
+    }
+    const float scale = round_to(kNarrowLayout.block_dtype, (high > -low ? high : low) / -kZero);
+    const float inverse = std::isnormal(scale) ? 1 / scale : 0;
+    row.block_scales[block] = scale;
+#pragma omp simd
+    for (int i = 0; i < kBlock; ++i) {
+      const float shifted = values[i] * inverse + (kZero + 0.5F);
+      const float positive = shifted > 0 ? shifted : 0;
+      codes[i] = static_cast<int>(positive < 2 * kZero - 1 ? positive : 2 * kZero - 1);
+    }
+  }
+}
+
+void read_narrowed(Weight stored, const TensorSource* source, int64_t first, int64_t count,
+                   std::byte* target) {
+  constexpr int64_t kBatch = 32;  // rows, which stay in the core's cache
+  stored.format = *std::exchange(stored.narrowed_from, std::nullopt);
+  const int64_t row_bytes = stored.loaded_row_bytes();
+  std::vector<std::byte> rows(std::min(kBatch, count) * row_bytes);
+  std::vector<float> values(stored.columns);
+  for (int64_t row = 0; row < count; ++row) {
+    if (row % kBatch == 0) {
+      read_rows(stored, source, first + row, std::min(kBatch, count - row), rows.data());
+    }
+    row_to_floats(stored, &rows[row % kBatch * row_bytes], values);
+    round_to_narrow(values.data(), CodedRow(kNarrowLayout, stored.columns, target));
+    target += CodedRow::bytes(kNarrowLayout, stored.columns);
+  }
+}
+
 }  // namespace
+
+Weight narrowed(Weight matrix) {
+  const bool saves_little = 5 * packed_row_bytes(kNarrow, matrix.columns) > 4 * matrix.row_bytes();
+  if (saves_little || matrix.columns % kNarrowLayout.column_multiple() != 0) return matrix;
+  matrix.name += "[narrowed]";
+  matrix.narrowed_from = std::exchange(matrix.format, kNarrow);
+  matrix.fp8_input = false;
+  return matrix;
+}
 
 DummyGenerator dummy_generator(const Weight& weight) {
   uint64_t seed = 0;
@@ -72,6 +127,7 @@ void read_rows(const Weight& weight, const TensorSource* source, int64_t first, 
     generate(weight, first * weight.columns, count * weight.columns, target);
     return;
   }
+  if (weight.narrowed_from) return read_narrowed(weight, source, first, count, target);
   for (const RowRun& run : weight.runs) {
     if (count == 0) break;
     if (first >= run.count) {

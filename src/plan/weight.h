@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -52,6 +53,9 @@ struct Weight {
   bool fp8_input = false;     // large batches may quantise what it multiplies
   uint64_t column_order = 0;  // as in TensorInfo; of experts, not 0 if that of any is not
 
+  // Set by narrowed(). How the runs are stored, which read_rows() rounds to the format above.
+  std::optional<Format> narrowed_from;
+
   bool quantised() const { return format != Format::kFloat; }
 
   // The name of its format, or of its dtype.
@@ -68,6 +72,10 @@ struct Weight {
   }
   int64_t bytes() const { return row_bytes() * rows * groups; }
 };
+
+// A copy of a matrix with 4 bits a number, made as it loads, or the matrix itself if that would
+// save little. It changes values, so only a draft head may use it.
+Weight narrowed(Weight matrix);
 
 // Makes the elements of a dummy weight, the same on the host and on a device.
 struct DummyGenerator {

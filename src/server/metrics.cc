@@ -98,6 +98,8 @@ struct Metrics::Instruments {
   Gauge& waiting = gauge("num_requests_waiting", "Requests in the queue.");
   Gauge& cache_usage = gauge("kv_cache_usage_perc", "Share of pages in use, from 0 to 1.");
   std::vector<Counter*> totals;  // as kTotals
+  prometheus::Family<Counter>& accepted_at = counters(
+      "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted, by their place in a round.");
   prometheus::Family<Counter>& endings = counters("request_success", "Requests that have ended.");
 
   Histogram& first_token =
@@ -135,9 +137,12 @@ std::string Metrics::scrape(const EngineLoad& load) {
   instruments_->running.Set(load.running);
   instruments_->waiting.Set(load.waiting);
   instruments_->cache_usage.Set(load.cache_usage);
-  for (size_t i = 0; i < kTotals.size(); ++i) {
-    Counter& counter = *instruments_->totals[i];
-    counter.Increment(static_cast<double>(load.*kTotals[i].count) - counter.Value());
+  const auto set = [](Counter& counter, int64_t count) {
+    counter.Increment(static_cast<double>(count) - counter.Value());
+  };
+  for (size_t i = 0; i < kTotals.size(); ++i) set(*instruments_->totals[i], load.*kTotals[i].count);
+  for (size_t i = 0; i < load.accepted_at.size(); ++i) {
+    set(instruments_->accepted_at.Add({{"position", std::to_string(i)}}), load.accepted_at[i]);
   }
   return prometheus::TextSerializer().Serialize(instruments_->registry.Collect());
 }

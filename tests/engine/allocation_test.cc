@@ -38,7 +38,7 @@ TEST(Engine, StepsAllocateNothing) {
                               .max_num_batched_tokens = 48,
                               .max_num_seqs = 3,
                               .prefix_caching = true,
-                              .max_drafts = 3};
+                              .speculation = kDefaultSpeculation};
   const Schedule schedule =
       prepare_schedule(miniature(models::qwen3_6_35b_a3b()), nullptr, options);
   Engine engine(schedule, nullptr, choose_policy(schedule, options), 2);

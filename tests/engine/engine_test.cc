@@ -20,7 +20,9 @@ std::vector<models::Named> small_models() {
 }
 
 Schedule schedule_for(const ModelConfig& config, DType dtype, Device device, const Limits& limits) {
-  return make_schedule(record_model(config, nullptr, dtype, limits.drafts), {device, limits});
+  const int passes = config.draft_head ? limits.drafts : 0;
+  return make_schedule(record_model(config, nullptr, dtype, limits.drafts, {}, passes),
+                       {device, limits});
 }
 
 class EngineTraffic : public testing::TestWithParam<models::Named> {

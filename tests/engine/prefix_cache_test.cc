@@ -71,18 +71,6 @@ TEST(PrefixCache, AnAttentionModelResumesAnywhere) {
   for (const int length : {1, 63, 64, 65, 100}) EXPECT_EQ(reuse_of(kAttention, length), length);
 }
 
-TEST(PrefixCache, WithALookaheadTheTokenAfterAnEntryMustMatchToo) {
-  Policy policy = kAttention;
-  policy.lookahead = 1;
-  EXPECT_EQ(reuse_of(policy, 120), 119);
-  for (const int length : {1, 64, 65, 119}) EXPECT_EQ(reuse_of(policy, length), length - 1);
-  policy.recurrent = true;
-  EXPECT_EQ(reuse_of(policy, 120), 119);
-  EXPECT_EQ(reuse_of(policy, 119), 86);
-  EXPECT_EQ(reuse_of(policy, 85), 84);
-  EXPECT_EQ(reuse_of(policy, 84), 49);
-}
-
 TEST(PrefixCache, ForksCostNoExtraStep) {
   SimulatedEngine engine(kLimits, kHybrid, 2);
   const Tokens prompt = text(250);

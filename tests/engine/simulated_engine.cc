@@ -31,11 +31,20 @@ void expect_sole_writers(const Step& step) {
   }
 }
 
-void sample(const Step& step, const Sequence& sequence, int output, uint64_t hash,
-            StepResult& result) {
+uint64_t first_hash(const Sampling& sampling) {
+  return random_bits(sampling.seed, sampling.prompt_length);
+}
+
+std::vector<float> logits_of(uint64_t hash) {
   std::vector<float> logits(SimulatedEngine::kVocabulary);
   for (int token = 0; token < std::ssize(logits); ++token)
     logits[token] = -random_unit(hash, token);
+  return logits;
+}
+
+void sample(const Step& step, const Sequence& sequence, int output, uint64_t hash,
+            StepResult& result) {
+  const std::vector<float> logits = logits_of(hash);
   const std::vector<float> steered = reference::steer(logits, step, sequence, output);
   const auto best = std::ranges::max_element(steered);
   EXPECT_GT(*best, -INFINITY) << "no token is left";
@@ -58,7 +67,7 @@ SimulatedEngine::SimulatedEngine(const Limits& limits, const Policy& policy, int
     : limits_(limits),
       steps_in_flight_(steps_in_flight),
       scheduler_(limits, kVocabulary, policy),
-      cells_(static_cast<size_t>(limits.pages) * kPageTokens),
+      cells_(static_cast<size_t>(limits.pages) * kPageTokens, kUnknown),
       slots_(limits.slots) {}
 
 std::span<const TokenEvent> SimulatedEngine::step() {
@@ -66,12 +75,15 @@ std::span<const TokenEvent> SimulatedEngine::step() {
   while (scheduler_.steps_in_flight() < steps_in_flight_) {
     const Step* step = scheduler_.plan();
     if (step == nullptr) break;
-    check_step(*step, limits_, kVocabulary);
+    check_step(*step, limits_, kVocabulary, scheduler_.policy().draft_passes);
     expect_sole_writers(*step);
     copy(*step);
     StepResult& result = results_.emplace_back();
-    result.resize(static_cast<int>(step->targets.size()), 0);
-    for (const Sequence& sequence : step->sequences) run(*step, sequence, result);
+    result.resize(static_cast<int>(step->targets.size()), static_cast<int>(step->sequences.size()));
+    for (const Sequence& sequence : step->sequences) {
+      run(*step, sequence, result);
+      if (sequence.draft_row != kNoRow) propose(*step, sequence, result);
+    }
     steps_.push_back(*step);
   }
   if (results_.empty()) {
@@ -93,53 +105,67 @@ void SimulatedEngine::copy(const Step& step) {
 void SimulatedEngine::run(const Step& step, const Sequence& sequence, StepResult& result) {
   const Policy& policy = scheduler_.policy();
   Slot& slot = slots_[sequence.slot];
-  int32_t& accepted = result.accepted.emplace_back();
-  const int length = static_cast<int>(slot.tokens.size());
+  const int length = slot.progress.length;
   const int start = sequence.position == kSlotLength ? length : sequence.position;
   const int sure_rows = sequence.rows - sequence.drafts;
   if (policy.recurrent && start > 0) {
     ASSERT_FALSE(slot.after_drafts && sequence.rows > kMaxShortRows);
-    ASSERT_TRUE(slot.folded <= start && start <= length);
+    ASSERT_TRUE(slot.progress.folded <= start && start <= length);
   }
+  // A stand-in hides from check_step() how far the sequence reaches.
+  const int end =
+      start + sequence.rows + (sequence.draft_row != kNoRow ? step.draft_passes - 1 : 0);
+  const bool is_last = &sequence == &step.sequences.back();
+  ASSERT_LE(end, limits_.context);
+  ASSERT_LE(sequence.first_page + pages_for(end),
+            is_last ? std::ssize(step.pages) : (&sequence)[1].first_page);
 
   std::vector<int32_t> tokens;
-  uint64_t hash = random_bits(sequence.sampling.seed, sequence.sampling.prompt_length);
-  int output = sequence.first_output;
-  Cell* before = nullptr;
-  for (int position = 0; position < start + sequence.rows; ++position) {
-    const int32_t page = step.pages.at(sequence.first_page + position / kPageTokens);
-    Cell& cell = cells_[page * kPageTokens + position % kPageTokens];
+  uint64_t hash = first_hash(sequence.sampling);
+  for (int position = 0; position < end; ++position) {
+    const int32_t page = step.pages[sequence.first_page + position / kPageTokens];
+    int32_t& cell = cells_[page * kPageTokens + position % kPageTokens];
     const int row = position - start;
-    if (row >= 0) cell = {step.tokens[sequence.first_row + row]};
-    if (cell.token == kLastSampled) cell.token = slot.last_token;
-    if (policy.recurrent && row < 0 && cell.token != slot.tokens[position]) {
-      FAIL() << "a foreign state";
+    if (row >= sequence.rows) {
+      cell = kUnknown;  // the draft passes may write there
+      continue;
     }
-    if (policy.lookahead > 0 && before != nullptr && row < sure_rows) {
-      if (before->next == kUnknown) before->next = cell.token;
-      if (before->next != cell.token) FAIL() << "an entry that was made for another next token";
-    }
-    before = &cell;
-    tokens.push_back(cell.token);
-    hash = random_bits(hash, cell.token);
-    if (row >= sequence.rows - sequence.outputs) {
-      sample(step, sequence, output, hash, result);
-      cell.next = result.tokens[output++];
-    }
+    if (row >= 0) cell = slot.progress.resolve(step.tokens[sequence.first_row + row]);
+    ASSERT_GE(cell, 0) << "a token that no step has left";
+    if (policy.recurrent && row < 0 && cell != slot.tokens[position]) FAIL() << "a foreign state";
+    tokens.push_back(cell);
+    hash = random_bits(hash, cell);
+    if (row >= sequence.rows - sequence.outputs)
+      sample(step, sequence, sequence.output_of(row), hash, result);
   }
 
-  while (accepted < sequence.drafts &&
-         tokens[start + sure_rows + accepted] == result.tokens[sequence.first_output + accepted]) {
-    ++accepted;
-  }
+  const auto sampled = [&](int row) { return result.tokens[sequence.output_of(row)]; };
+  const int accepted =
+      sequence.accepted_drafts([&](int row) { return tokens[start + row]; }, sampled);
+  result.accepted[&sequence - step.sequences.data()] = accepted;
   for (const Save& save : step.saves_of(sequence)) {
     const int saved = start + save.after;
-    slots_[save.slot] = {{tokens.begin(), tokens.begin() + saved}, saved};
+    slots_[save.slot] = {{tokens.begin(), tokens.begin() + saved}, {saved, saved}};
   }
   tokens.resize(start + sure_rows + accepted);
-  const int32_t last_token =
-      sequence.outputs > 0 ? result.tokens[output + accepted - sequence.drafts - 1] : 0;
-  slot = {tokens, start + sure_rows, last_token, sequence.drafts > 0};
+  const int32_t last_token = sequence.outputs > 0 ? sampled(sure_rows + accepted - 1) : kUnknown;
+  slot = {
+      tokens, {start + sure_rows + accepted, start + sure_rows, last_token}, sequence.drafts > 0};
+  slot.progress.drafts.fill(kUnknown);
+}
+
+void SimulatedEngine::propose(const Step& step, const Sequence& sequence, StepResult& result) {
+  SlotProgress& progress = slots_[sequence.slot].progress;
+  uint64_t hash = first_hash(sequence.sampling);
+  for (const int32_t token : slots_[sequence.slot].tokens) hash = random_bits(hash, token);
+  for (int pass = 0; pass < step.draft_passes; ++pass) {
+    hash = random_bits(hash, progress.token_at(progress.length + pass));
+    const std::vector<float> steered = reference::steer(
+        logits_of(hash), step, sequence.in_draft_pass(progress.length), sequence.draft_row);
+    const auto best = std::ranges::max_element(steered) - steered.begin();
+    progress.drafts[pass] = result.drafts[sequence.draft_row * kMaxDrafts + pass] =
+        static_cast<int32_t>((best + (hash % lie_period_ == 0 ? 1 : 0)) % kVocabulary);
+  }
 }
 
 std::vector<int32_t> text(int length, int kind) {

@@ -24,31 +24,30 @@ class SimulatedEngine {
   std::span<const TokenEvent> step();
   Outcome run(Request request) { return run_alone(EngineView(*this), std::move(request)); }
 
+  // The head knows what will be drawn where no mask applies, and lies about one draft in so many.
+  void set_lie_period(int period) { lie_period_ = period; }
+
   const Scheduler& scheduler() const { return scheduler_; }
   const std::vector<Step>& steps() const { return steps_; }
 
  private:
   static constexpr int32_t kUnknown = -2;
 
-  struct Cell {
-    int32_t token = kUnknown;
-    int32_t next = kUnknown;  // which the entry depends on, with a lookahead
-  };
-
   struct Slot {
     std::vector<int32_t> tokens;  // that the state stands for
-    int folded = 0;
-    int32_t last_token = 0;
+    SlotProgress progress;
     bool after_drafts = false;
   };
 
   void copy(const Step& step);
   void run(const Step& step, const Sequence& sequence, StepResult& result);
+  void propose(const Step& step, const Sequence& sequence, StepResult& result);
 
   Limits limits_;
   int steps_in_flight_;
+  int lie_period_ = 4;
   Scheduler scheduler_;
-  std::vector<Cell> cells_;  // of all pages
+  std::vector<int32_t> cells_;  // the tokens of all pages
   std::vector<Slot> slots_;
   std::deque<StepResult> results_;
   StepResult collected_;

@@ -9,6 +9,7 @@ namespace strait {
 inline ModelConfig miniature(const ModelConfig& released) {
   ModelConfig config = models::shallow(released);
   config.vocabulary = 256;
+  config.draft_head = config.attention.output_gate;
   config.hidden_size = config.mlp.width = 64;
   config.attention.heads = 2;
   config.attention.kv_heads = 1;

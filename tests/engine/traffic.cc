@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 namespace strait {
@@ -53,11 +54,15 @@ class TestFilter : public TokenFilter {
     ++seen_;
   }
 
+  void mark() override { marked_ = {seen_, hash_}; }
+  void rewind() override { std::tie(seen_, hash_) = marked_; }
+
  private:
   int free_;
   int fails_at_;
   int seen_ = 0;
   uint64_t hash_ = 0;
+  std::pair<int, uint64_t> marked_;
 };
 
 void note(Outcome& outcome, const TokenEvent& event) {
@@ -118,6 +123,8 @@ class Author {
     request.max_tokens = request.score && one_in(2) ? 0 : pick(1, one_in(2) ? 24 : 80);
     request.end_tokens = tokens(pick(0, 4));
     if (one_in(2)) request.sampling = {.seed = random_(), .temperature = 0.8F, .top_k = 20};
+    // Even a random head's drafts are then often right, since they share the noise.
+    if (one_in(3)) request.sampling = {.seed = random_(), .temperature = 4};
     if (one_in(2)) {
       request.sampling.repetition_penalty = 1.25F;
       request.sampling.presence_penalty = 0.5F;
@@ -230,8 +237,9 @@ Policy tight_policy(uint32_t seed, bool recurrent) {
           .prefix_caching = !one_in(12),
           .saved_states = one_in(3) ? 2 : INT32_MAX,
           .extra_pages = one_in(6) ? 1 : INT32_MAX,
-          .lookahead = one_in(5) ? 1 : 0,
-          .rows_beside_replies = one_in(4) ? 20 : INT32_MAX};
+          .rows_beside_replies = one_in(4) ? 20 : INT32_MAX,
+          .draft_passes = recurrent && !one_in(5) ? 3 : 0,
+          .lookup_match = one_in(2) ? 1 : 0};
 }
 
 Limits lone_limits() {

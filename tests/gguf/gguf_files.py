@@ -66,6 +66,12 @@ _MODULES = {
     **{f"ple.{part}_proj": f"ple_{part}" for part in ["key", "value"]},
     **{f"ple.{part}": f"ple_{part}" for part in ["norm_key", "norm_query", "norm_conv", "conv1d"]},
 }
+_DRAFT_MODULES = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head_norm",
+}
 TABLE = "per_layer_token_embd.weight"
 
 # The n-gram hash's tensors become keys.
@@ -178,6 +184,8 @@ def config_keys(config):
     if heads := config.get("linear_num_value_heads"):
         keys["*.ssm.inner_size"] = heads * config["linear_value_head_dim"]
         keys["*.attention.recurrent_layers"] = ["linear" in kind for kind in config["layer_types"]]
+    if blocks := config.get("mtp_num_hidden_layers"):
+        keys |= {"*.nextn_predict_layers": blocks, "*.block_count": keys["*.block_count"] + blocks}
     if ratio := config.get("indexer_compress_ratio"):
         recurrent = keys["*.attention.recurrent_layers"]
         keys["*.attention.compress_ratios"] = [0 if is_gdn else ratio for is_gdn in recurrent]
@@ -206,7 +214,12 @@ def _llama3_divisors(config):
     return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
 
 
-def _stored_name(name, hybrid):
+def _stored_name(name, hybrid, layers):
+    if name.startswith("mtp."):
+        module = name.removeprefix("mtp.").removesuffix(".weight")
+        if module in _DRAFT_MODULES:
+            return f"blk.{layers}.nextn.{_DRAFT_MODULES[module]}.weight"
+        name = name.replace("mtp.layers.0", f"layers.{layers}")
     if "ngram_embedding" in name:
         return TABLE
     match = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name)
@@ -300,8 +313,8 @@ def convert(folder, types=None):
             file.keys[key], weights[name] = tensor.numpy().copy(), tensor
             continue
         flat = tensor.float().numpy().ravel().copy()
-        stored = _stored_name(name, hybrid)
-        offset = hybrid and "_norm" in stored and "ssm_norm" not in stored
+        stored = _stored_name(name, hybrid, config["num_hidden_layers"])
+        offset = hybrid and "norm" in stored and "ssm_norm" not in stored
         places = np.arange(flat.size).reshape(tensor.shape)
         for part, picked in _rearrange(stored, places, config).items():
             if part.endswith("ssm_a"):

@@ -137,7 +137,7 @@ CheckedRun::~CheckedRun() {
 
 StepResult CheckedRun::step(const std::vector<Turn>& turns) {
   Record& record = records_.emplace_back(script_.write(turns));
-  check_step(record.step, schedule_.options.limits, plan_.vocabulary);
+  check_step(record.step, schedule_.options.limits, plan_.vocabulary, plan_.draft_passes);
   try {
     backend_->poison(/*cache_too=*/false);
     backend_->submit(record.step);
@@ -149,6 +149,7 @@ StepResult CheckedRun::step(const std::vector<Turn>& turns) {
   reference_.forward(record.step, ops_of(schedule_.program_for(shape_of(record.step).rows())),
                      [this](ValueId id, Table& want) { check_value(id, want); });
   check_result();
+  check_drafts();
   return record.result;
 }
 
@@ -172,7 +173,7 @@ void CheckedRun::check_value(ValueId id, Table& want) {
 
 void CheckedRun::check_blocks(const Launch& launch, const op::SelectBlocks& select,
                               const Table& got, Table& want) {
-  const Program& program = schedule_.program_for(static_cast<int>(want.rows));
+  const Program& program = schedule_.program_for(shape_of(records_.back().step).rows());
   // Queries and keys that stay on the chip are rounded unseen.
   bool inputs_seen = program.offsets[select.q] != kOnChip;
   for (const Op& op : plan_.ops) {
@@ -194,7 +195,7 @@ void CheckedRun::check_blocks(const Launch& launch, const op::SelectBlocks& sele
 
 void CheckedRun::check_rows(const Launch& launch, ValueId id, const Table& got, Table& want) {
   const Value& value = plan_.values[id];
-  const int short_rows = shape_of(records_.back().step).short_rows;
+  const int short_rows = shape_for(launch, shape_of(records_.back().step)).short_rows;
   const int64_t first = launch.rows == RowSet::kLong ? short_rows : 0;
   const int64_t end = launch.rows == RowSet::kShort ? short_rows : want.rows;
   const auto name = [&](int64_t row) {
@@ -247,6 +248,32 @@ void CheckedRun::check_result() {
   if (result.accepted != accepted) {
     report("accepted", fmt::format("{} accepted {}, want {}", name_step(records_.size() - 1),
                                    result.accepted, accepted));
+  }
+}
+
+void CheckedRun::check_drafts() {
+  const auto observer = [this](ValueId id, Table& want) { check_value(id, want); };
+  for (int pass = 0; reference_.next_draft_pass(observer); ++pass) {
+    const Step& step = reference_.step();
+    std::vector<int32_t> drafts;
+    for (const Sequence& sequence : step.sequences) {
+      const int row = sequence.draft_row;
+      const int32_t got = records_.back().result.drafts_of(row, kMaxDrafts)[pass];
+      drafts.push_back(std::clamp(got, 0, plan_.vocabulary - 1));
+      if (!all_finite(reference_.logits()[row])) continue;
+      const std::vector<int32_t> history = reference_.history(reference_.row(row));
+      const std::vector<float> steered =
+          reference::steer(reference_.logits()[row], step, sequence, row);
+      const int32_t want =
+          reference::first_highest(reference::token_scores(steered, sequence.sampling, history));
+      if (got != want &&
+          !(got == drafts.back() && is_near_tie(got, steered, sequence.sampling, history))) {
+        report("draft",
+               fmt::format("{} draft {} {}: got {}, want {}", name_step(records_.size() - 1), pass,
+                           name_row(reference_.row(row)), got, want));
+      }
+    }
+    reference_.take_drafts(drafts);
   }
 }
 
@@ -343,6 +370,14 @@ void CheckedRun::expect_same(size_t index, const StepResult& again, const std::s
   compare("logprobs", again.logprobs, first.logprobs);
   compare("tokens", again.tokens, first.tokens);
   compare("accepted counts", again.accepted, first.accepted);
+  const StepShape shape = shape_of(records_[index].step);
+  for (int row = 0; row < shape.drafting; ++row) {
+    const auto drafts_of = [&](const StepResult& result) {
+      const std::span<const int32_t> drafts = result.drafts_of(row, shape.draft_passes);
+      return std::vector(drafts.begin(), drafts.end());
+    };
+    compare("drafts", drafts_of(again), drafts_of(first));
+  }
 }
 
 // "step 4 [2 short: 5 rows; long: 65@0 9@70; 3 outputs]"
@@ -364,10 +399,11 @@ std::string CheckedRun::name_step(size_t index) const {
 }
 
 std::string CheckedRun::name_row(const reference::Row& row) const {
-  const Sequence& sequence = records_.back().step.sequences[row.sequence];
+  const Sequence& sequence = reference_.step().sequences[row.sequence];
   std::string name = fmt::format("(sequence {}, slot {}, {} rows, position {}", row.sequence,
                                  sequence.slot, sequence.rows, row.position);
-  if (sequence.position == kSlotLength) name += " by kSlotLength";
+  if (records_.back().step.sequences[row.sequence].position == kSlotLength)
+    name += " by kSlotLength";
   if (sequence.drafts > 0) name += fmt::format(", {} drafts", sequence.drafts);
   for (const Save& save : records_.back().step.saves_of(sequence)) {
     name += fmt::format(", saves after {}", save.after);

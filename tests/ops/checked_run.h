@@ -43,6 +43,7 @@ class CheckedRun {
   double least_scale(ValueId id, const reference::Table& want);
   void check_output(int output);
   void check_result();
+  void check_drafts();
   void expect_same(size_t index, const StepResult& again, const std::string& how);
 
   std::string name_step(size_t index) const;

@@ -69,7 +69,8 @@ Plan record_indexer(DType dtype, int chosen) {
   const Act normed = ops.norm("normed", ops.select_outputs("outputs", sum),
                               {{.name = "norm", .columns = kHidden}, 1, 1e-6F});
   const Wide logits = ops.logits(normed, linear("head", kVocabulary).matrix);
-  Plan plan = std::move(ops).finish(logits);
+  ops.sample(logits);
+  Plan plan = std::move(ops).finish();
 
   Weight& merged = plan.weights[std::get<op::Project>(plan.ops[1]).segments[0].matrix];
   merged.computed.resize(merged.rows * kHidden);

@@ -9,8 +9,6 @@
 namespace strait {
 namespace {
 
-constexpr int kMaxDrafts = kMaxShortRows - 1;
-
 Limits limits(int drafts) {
   return {.rows = 420,
           .sequences = 70,

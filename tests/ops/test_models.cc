@@ -305,6 +305,14 @@ TestModel flash_in_segments(std::string name, int rank, const std::vector<Format
           }};
 }
 
+TestModel with_draft_head(std::string name, const ModelConfig& config,
+                          Format format = Format::kFloat, std::optional<DType> kv_dtype = {}) {
+  return {std::move(name), [=](DType dtype, int max_drafts) {
+            Plan plan = record_model(config, nullptr, dtype, max_drafts, kv_dtype, max_drafts);
+            return format == Format::kFloat ? plan : quantise(std::move(plan), {format});
+          }};
+}
+
 }  // namespace
 
 TestModel tiny() { return from_config("tiny", tiny_config()); }
@@ -413,6 +421,21 @@ std::vector<TestModel> other_caches() {
   return {with_other_caches("tiny_fp8_kv_interleaved", tiny_config()),
           with_other_caches("narrow_fp8_kv_interleaved", with_heads(narrow_config(), 4, 2, 2, 4)),
           on_cpu_only(with_other_caches("odd_fp8_kv_interleaved", odd_config()))};
+}
+
+std::vector<TestModel> with_draft_heads() {
+  using enum Format;
+  return {with_draft_head("tiny", tiny_config()),
+          with_draft_head("narrow_fp8_kv", narrow_config(), kFloat, DType::kFP8),
+          with_draft_head("flash", flash_config()),
+          on_cpu_only(with_draft_head("flash_odd", flash_odd_config())),
+          on_gpu_only(with_draft_head("q4_k", config_in_multiples(256), kQ4K)),
+          on_gpu_only(w8a8(with_draft_head("fp8_block", config_in_multiples(128), kFp8Block))),
+          on_gpu_only(w8a8(with_draft_head("flash_fp8_block", flash_in_multiples(), kFp8Block))),
+          on_gpu_only(with_draft_head(
+              "27b_hidden", one_layer(with_few_heads(shrink(models::qwen3_6_27b(), 5120, 64))))),
+          on_gpu_only(with_draft_head("flash_hidden",
+                                      one_layer(with_few_heads(flash_with_hidden(2560, 128)))))};
 }
 
 TestModel sampler(int vocabulary, float spread) {

@@ -45,6 +45,10 @@ std::vector<TestModel> flash_formats();
 // Interleaved value heads and an FP8 cache, as variants of tiny(), narrow() and odd().
 std::vector<TestModel> other_caches();
 
+// With an MTP head that has a pass for each draft: small models, quantised ones and released
+// widths.
+std::vector<TestModel> with_draft_heads();
+
 // Little more than a head, whose logits have a standard deviation of about `spread`.
 TestModel sampler(int vocabulary, float spread);
 

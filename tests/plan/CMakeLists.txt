@@ -1,6 +1,6 @@
 strait_test(plan_test
-  SOURCES buffers_test.cc flash_next_test.cc formats_ledger_test.cc ledger_test.cc
-    real_models_test.cc recorder_test.cc step_test.cc weight_test.cc
+  SOURCES buffers_test.cc draft_head_test.cc flash_next_test.cc formats_ledger_test.cc
+    ledger_test.cc real_models_test.cc recorder_test.cc step_test.cc weight_test.cc
   LIBRARIES strait_model strait_test_support)
 target_compile_definitions(plan_test PRIVATE STRAIT_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
 

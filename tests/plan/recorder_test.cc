@@ -43,7 +43,8 @@ Plan record(DType dtype, int max_drafts, Body body) {
   body(recorder, x);
   recorder.set_scope("");
   const Wide logits = recorder.logits(recorder.select_outputs("outputs", x), table);
-  return std::move(recorder).finish(logits);
+  recorder.sample(logits);
+  return std::move(recorder).finish();
 }
 
 Plan record_projection(const std::vector<Linear>& parts, DType dtype = DType::kBF16) {

@@ -1,6 +1,6 @@
 // `strait serve`, with a model that says what the file $SCRIPT_FILE tells it to. The file has a
-// serial number, then a line of token ids for each reply. Those tokens only get a large bias, so
-// the model, the cache, the masks and the sampler all run as they do for users.
+// serial number, then a line of token ids for each reply. A token is taken only where no mask or
+// ban forbids it, so the model, the cache, the drafts and the masks all run as they do for users.
 
 #include <algorithm>
 #include <cmath>
@@ -17,7 +17,8 @@
 namespace strait {
 namespace {
 
-constexpr float kFavour = 1000;
+// The draft head follows the script too, but for one token in so many.
+constexpr int kWrongDraftPeriod = 11;
 
 // In place of a token.
 constexpr int32_t kDeviceFailure = -1;
@@ -30,30 +31,43 @@ class ScriptedBackend final : public Backend {
 
   // For the CPU, which has one step in flight and so states every position.
   void submit(const Step& step) override {
-    Step scripted = step;
-    scripted.biases.clear();
-    spoilt_outputs_.clear();
-    for (Sequence& sequence : scripted.sequences) {
-      const std::span<const TokenBias> own = step.biases_of(sequence);
-      std::vector<TokenBias> biases(own.begin(), own.end());
-      if (const std::optional<int32_t> token = next_token(sequence)) {
-        if (*token == kDeviceFailure) fail("the device has failed, as scripted");
-        if (*token == kNanLogprob) {
-          spoilt_outputs_.push_back(sequence.first_output + sequence.outputs - 1);
-        } else {
-          favour(*token, biases);
+    step_ = step;
+    for (const Sequence& sequence : step_.sequences) {
+      if (sequence.outputs > 0 &&
+          sequence.position + sequence.rows == sequence.sampling.prompt_length) {
+        replies_[key_of(sequence)] = read_next_reply();
+      }
+      for (int row = sequence.rows - sequence.outputs; row < sequence.rows; ++row) {
+        const std::optional<int32_t> token = token_after(sequence, row);
+        if (token == kDeviceFailure && row < sequence.rows - sequence.drafts)
+          fail("the device has failed, as scripted");
+        if (token >= 0 && allows(sequence, sequence.output_of(row), *token)) {
+          step_.targets[sequence.output_of(row)] = *token;
         }
       }
-      sequence.first_bias = static_cast<int32_t>(scripted.biases.size());
-      sequence.biases = static_cast<int32_t>(biases.size());
-      scripted.biases.insert(scripted.biases.end(), biases.begin(), biases.end());
     }
-    real_->submit(scripted);
+    real_->submit(step_);
   }
 
   const StepResult& collect() override {
     result_ = real_->collect();
-    for (const int output : spoilt_outputs_) result_.logprobs[output] = NAN;
+    for (size_t index = 0; const Sequence& sequence : step_.sequences) {
+      const int committed = sequence.rows - sequence.drafts;
+      int32_t& accepted = result_.accepted[index++];
+      for (int row = sequence.rows - sequence.outputs; row < committed + accepted; ++row) {
+        const std::optional<int32_t> token = token_after(sequence, row);
+        if (token == kNanLogprob) result_.logprobs[sequence.output_of(row)] = NAN;
+        if (token == kDeviceFailure)
+          accepted = row - committed;  // which leaves it to the next step
+      }
+      for (int pass = 0; pass < step_.draft_passes && sequence.draft_row != kNoRow; ++pass) {
+        const int row = committed + accepted + pass;
+        const std::optional<int32_t> token = token_after(sequence, row);
+        if (token >= 0 && (sequence.position + row) % kWrongDraftPeriod != 0) {
+          result_.drafts[sequence.draft_row * kMaxDrafts + pass] = *token;
+        }
+      }
+    }
     return result_;
   }
 
@@ -65,23 +79,28 @@ class ScriptedBackend final : public Backend {
   void poison(bool cache_too) override { real_->poison(cache_too); }
 
  private:
-  static void favour(int32_t token, std::vector<TokenBias>& biases) {
-    const auto found = std::ranges::find(biases, token, &TokenBias::token);
-    if (found == biases.end()) {
-      biases.push_back({token, kFavour});
-    } else {
-      found->bias += kFavour;
-    }
+  // A reply may change slots, and keeps these two.
+  using Key = std::pair<uint64_t, int32_t>;
+  static Key key_of(const Sequence& sequence) {
+    return {sequence.sampling.seed, sequence.sampling.prompt_length};
   }
 
-  std::optional<int32_t> next_token(const Sequence& sequence) {
-    const Sampling& sampling = sequence.sampling;
-    const int index = sequence.position + sequence.rows - sampling.prompt_length;
-    if (sequence.outputs == 0 || index < 0) return std::nullopt;
-    // A reply may change slots, and keeps these two.
-    std::vector<int32_t>& reply = replies_[{sampling.seed, sampling.prompt_length}];
-    if (index == 0) reply = read_next_reply();
-    return index < std::ssize(reply) ? std::optional(reply[index]) : std::nullopt;
+  bool allows(const Sequence& sequence, int output, int32_t token) const {
+    const int mask = sequence.mask_of(output);
+    int masks = 0;
+    for (const Sequence& each : step_.sequences) masks += each.masks;
+    if (mask >= 0 &&
+        (step_.masks[mask * (step_.masks.size() / masks) + token / 32] >> token % 32 & 1) == 0)
+      return false;
+    return std::ranges::none_of(step_.biases_of(sequence), [&](const TokenBias& bias) {
+      return bias.token == token && bias.bias == -INFINITY;
+    });
+  }
+
+  std::optional<int32_t> token_after(const Sequence& sequence, int row) {
+    const int index = sequence.position + row + 1 - sequence.sampling.prompt_length;
+    const std::vector<int32_t>& reply = replies_[key_of(sequence)];
+    return index >= 0 && index < std::ssize(reply) ? std::optional(reply[index]) : std::nullopt;
   }
 
   std::vector<int32_t> read_next_reply() {
@@ -99,8 +118,8 @@ class ScriptedBackend final : public Backend {
   std::string file_;
   std::string serial_;
   size_t line_ = 0;
-  std::map<std::pair<uint64_t, int32_t>, std::vector<int32_t>> replies_;
-  std::vector<int> spoilt_outputs_;
+  std::map<Key, std::vector<int32_t>> replies_;
+  Step step_;
   StepResult result_;
 };
 

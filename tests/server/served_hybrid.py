@@ -79,6 +79,11 @@ def random_tensors():
             tensors[layer + "linear_attn.A_log"] = np.array([-6.0, -1.0])
             tensors[layer + "linear_attn.dt_bias"] = normal(2)
             tensors[layer + "linear_attn.norm.weight"] = 1 + normal(16)
+    head = {"fc": (HIDDEN, 2 * HIDDEN)}
+    head |= dict.fromkeys(["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"], (HIDDEN,))
+    for name, shape in (LAYER_SHAPES | MIXER_SHAPES["full_attention"]).items():
+        head["layers.0." + name] = shape
+    tensors |= {f"mtp.{name}.weight": normal(*shape) for name, shape in head.items()}
     return {name: values.astype(np.float32) for name, values in tensors.items()}
 
 

@@ -191,8 +191,8 @@ class Server:
     def script(self, *replies, end=True):
         """On a scripted server: what the next replies to start say, the last one over and over.
 
-        Each is text or token ids, and gets <|im_end|> if `end` is set. Token N of a reply is
-        favoured, not forced, so masks and bans win. Past its script a reply is the model's own.
+        Each is text or token ids, and gets <|im_end|> if `end` is set. Masks and bans win
+        over a token of the script. Past its script a reply is the model's own.
         """
         ending = self.encode("<|im_end|>") if end else []
         lines = [[*(self.encode(r) if isinstance(r, str) else r), *ending] for r in replies]

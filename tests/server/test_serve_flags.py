@@ -19,7 +19,7 @@ LAUNCH_LINES = {
     "--attention-backend FLASH_ATTN": "does not serve images",
     "--tokenizer-mode auto --gpu-memory-utilization 0.8 --no-enable-chunked-prefill "
     """--speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""": (
-        "the output is the same"
+        "up to 2 by the MTP head"
     ),
     "--trust_remote_code --enforce-eager --async-scheduling --mamba-cache-mode=align -O3 "
     "--prefix-match-unit 16 --max-cudagraph-capture-size 256 -cc.cudagraph_mode=PIECEWISE "

@@ -9,7 +9,7 @@ NAME = 'a "name"\\'
 GAUGES = "num_requests_running num_requests_waiting kv_cache_usage_perc cache_config_info"
 COUNTERS = """prompt_tokens generation_tokens request_success num_preemptions prefix_cache_queries
     prefix_cache_hits spec_decode_num_drafts spec_decode_num_draft_tokens
-    spec_decode_num_accepted_tokens"""
+    spec_decode_num_accepted_tokens spec_decode_num_accepted_tokens_per_pos"""
 TIMES = """time_to_first_token inter_token_latency request_time_per_output_token e2e_request_latency
     request_queue_time request_prefill_time request_decode_time"""
 LENGTHS = "request_prompt_tokens request_generation_tokens"

@@ -15,6 +15,7 @@ Script::Script(const Limits& limits, int vocabulary)
 
 Step Script::write(const std::vector<Turn>& turns) {
   Step step = std::exchange(next_, {});
+  for (const Turn& turn : turns) step.draft_passes = std::max(step.draft_passes, turn.draft_passes);
   for (const bool is_short : {true, false}) {
     for (const Turn& turn : turns) {
       if ((turn.rows <= kMaxShortRows) == is_short) append(step, turn);
@@ -34,7 +35,8 @@ int32_t Script::take_page() {
 void Script::append(Step& step, Turn turn) {
   if (turn.restart) release(turn.slot);
   Slot& slot = slots_[turn.slot];
-  while (std::ssize(slot.pages) * kPageTokens < slot.length + turn.rows) {
+  const int end = slot.length + turn.rows + (turn.draft_passes > 0 ? step.draft_passes - 1 : 0);
+  while (std::ssize(slot.pages) * kPageTokens < end) {
     slot.pages.push_back(take_page());
   }
   if (turn.drafts > 0) turn.outputs = turn.rows;
@@ -58,7 +60,10 @@ void Script::append(Step& step, Turn turn) {
        .first_mask = static_cast<int32_t>(step.masks.size() / mask_words(vocabulary_)),
        .masks = static_cast<int32_t>(turn.allowed.size()),
        .top_logprobs = turn.top_logprobs,
-       .sampling = turn.sampling});
+       .sampling = turn.sampling,
+       .end_tokens = {-1, turn.end_token, -1},
+       .next_token = (slot.length + turn.rows) % vocabulary_,
+       .draft_row = turn.draft_passes > 0 ? shape_of(step).drafting : kNoRow});
   step.tokens.insert(step.tokens.end(), turn.tokens.begin(), turn.tokens.end());
   step.pages.insert(step.pages.end(), slot.pages.begin(), slot.pages.end());
   step.targets.insert(step.targets.end(), turn.targets.begin(), turn.targets.end());

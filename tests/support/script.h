@@ -23,6 +23,8 @@ struct Turn {
   std::vector<TokenBias> biases;
   std::vector<std::vector<int32_t>> allowed;  // by the masks of the last outputs
   int top_logprobs = 0;
+  int32_t end_token = -1;
+  int draft_passes = 0;  // the step runs the most that any turn asks for
 };
 
 // Writes valid steps, keeping each slot's length and its pages, which it hands out shuffled.

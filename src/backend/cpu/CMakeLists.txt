@@ -1,7 +1,7 @@
 find_package(hwy 1.4 CONFIG REQUIRED)
 
-add_library(strait_cpu STATIC coded_strip.cc cpu_backend.cc flash_next_kernels.cc host.cc
-  integer_kernels.cc kernels.cc load.cc mapping.cc pool.cc)
+add_library(strait_cpu STATIC coded_strip.cc copying_kernels.cc cpu_backend.cc flash_next_kernels.cc
+  host.cc integer_kernels.cc kernels.cc load.cc mapping.cc pool.cc step_state.cc)
 target_link_libraries(strait_cpu PUBLIC strait_plan PRIVATE hwy::hwy Threads::Threads)
 
 # Every instruction set compiles all the kernels again, so only those that differ for them stay:

@@ -40,10 +40,14 @@ struct Context {
   std::byte* cache;
   std::byte* arena;
   const Step& step;
-  std::span<const Sequence> sequences;  // the step's, with kSlotLength replaced
-  Table<SlotProgress> progress;         // as the previous step left it, until Sample
+  Table<SlotProgress> progress;  // as the previous step left it, until Sample
+
+  // The step's, with the stand-ins replaced, or a draft pass's; see StepState.
+  std::span<const Sequence> sequences;
+  std::span<const int32_t> tokens;  // once tokens are drawn, the one after each row
   StepShape shape;
-  StepResult& result;
+  StepResult* result = nullptr;
+  std::span<const int32_t> drafting_rows;  // the step's rows that the draft passes go on from
 
   template <class T>
   Table<T> table(ValueId id) const {

@@ -9,6 +9,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/load.h"
 #include "backend/cpu/mapping.h"
+#include "backend/cpu/step_state.h"
 #include "base/error.h"
 
 namespace strait {
@@ -29,7 +30,6 @@ class CpuBackend final : public Backend {
       kernels_.push_back(find_kernel(launch.kernel, schedule.plan.dtype));
     }
     const Limits& limits = schedule.options.limits;
-    sequences_.reserve(limits.sequences);
     for (StepResult& result : results_) result.resize(limits.outputs, limits.sequences);
     const ValueId progress = std::get<op::Embed>(schedule.plan.ops.front()).progress;
     progress_ = {reinterpret_cast<SlotProgress*>(cache_.data() + program_.offsets[progress]), 1, 1};
@@ -42,8 +42,8 @@ class CpuBackend final : public Backend {
 
   void submit(const Step& step) override {
     if (submitted_ - collected_ == kMaxStepsInFlight) fail("too many steps are in flight");
-    const Context context = begin(step);
-    for (size_t launch = 0; launch < kernels_.size(); ++launch) run(context, launch);
+    Context context = begin(step);
+    for (size_t launch = 0; launch < launches_; ++launch) run(context, launch);
     ++submitted_;
   }
 
@@ -55,8 +55,8 @@ class CpuBackend final : public Backend {
   std::vector<double> profile(const Step& step) override {
     using Clock = std::chrono::steady_clock;
     std::vector<double> seconds(kernels_.size());
-    const Context context = begin(step);
-    for (size_t launch = 0; launch < kernels_.size(); ++launch) {
+    Context context = begin(step);
+    for (size_t launch = 0; launch < launches_; ++launch) {
       const Clock::time_point start = Clock::now();
       run(context, launch);
       seconds[launch] = std::chrono::duration<double>(Clock::now() - start).count();
@@ -89,24 +89,27 @@ class CpuBackend final : public Backend {
   }
 
   Context begin(const Step& step) {
-    check_step(step, schedule_.options.limits, schedule_.plan.vocabulary);
+    check_step(step, schedule_.options.limits, schedule_.plan.vocabulary,
+               schedule_.plan.draft_passes);
     copy(page_regions_, step.page_copies);
     copy(slot_regions_, step.slot_copies);
-    sequences_.assign(step.sequences.begin(), step.sequences.end());
-    for (Sequence& sequence : sequences_) {
-      if (sequence.position == kSlotLength) sequence.position = progress_[sequence.slot]->length;
-    }
-    const StepShape shape = shape_of(step);
-    StepResult& result = results_[submitted_ % results_.size()];
-    result.resize(shape.outputs, shape.sequences());
-    return {schedule_,     program_, pool_,      weights_.data(), host_tables_, cache_.data(),
-            arena_.data(), step,     sequences_, progress_,       shape,        result};
+    Context context{schedule_,     program_,      pool_, weights_.data(), host_tables_,
+                    cache_.data(), arena_.data(), step,  progress_};
+    state_.open(context, results_[submitted_ % results_.size()]);
+    launches_ =
+        std::ranges::lower_bound(program_.launches, context.shape.draft_passes, {}, &Launch::pass) -
+        program_.launches.begin();
+    return context;
   }
 
-  // A launch whose results nobody reads has nowhere to put them.
-  void run(const Context& context, size_t index) {
+  void run(Context& context, size_t index) {
     const Launch& launch = program_.launches[index];
+    const Op& op = launch.ops.front();
+    if (std::holds_alternative<op::SelectDrafting>(op)) state_.open_draft_passes(context);
+    // A launch whose results nobody reads has nowhere to put them.
     if (!launch.stores.empty()) kernels_[index](context, launch);
+    if (std::holds_alternative<op::Sample>(op)) state_.commit(context);
+    if (std::holds_alternative<op::Propose>(op)) state_.take_drafts(context, launch.pass);
   }
 
   const Schedule& schedule_;
@@ -119,7 +122,8 @@ class CpuBackend final : public Backend {
   Mapping arena_;
   Pool pool_;
   std::vector<Kernel> kernels_;
-  std::vector<Sequence> sequences_;
+  StepState state_{schedule_.options.limits};
+  size_t launches_ = 0;  // that the step runs
   Table<SlotProgress> progress_;
   std::array<StepResult, kMaxStepsInFlight> results_;
   uint64_t submitted_ = 0;

@@ -52,7 +52,8 @@ constexpr NamedKernel kKernels[] = {
     {"attend", attend<T, T>},
     {"attend_fp8", attend<T, Fp8>},
     {"combine", combine<T>},
-    {"embed", embed<T>},
+    {"embed", embed<T, op::Embed>},
+    {"embed_next", embed<T, op::EmbedNext>},
     {"experts_down", multiply_experts<T, op::ExpertsDown>},
     {"experts_up", multiply_experts<T, op::ExpertsUp>},
     {"gated_norm", gated_norm<T>},
@@ -61,9 +62,10 @@ constexpr NamedKernel kKernels[] = {
     {"norm", norm<T>},
     {"project", project<T>},
     {"project_swiglu", project<T>},
+    {"propose", sample<op::Propose>},
     {"rotate", rotate<T>},
     {"route", route<T>},
-    {"sample", sample},
+    {"sample", sample<op::Sample>},
     {"select_outputs", select_outputs<T>},
     {"sigmoid_gate", sigmoid_gate<T>},
     {"store_kv", store_kv<T, T>},
@@ -89,7 +91,7 @@ HWY_EXPORT(ceilings);
 
 Kernel find_kernel(std::string_view name, DType dtype) {
   for (const KernelTable table :
-       {HWY_DYNAMIC_DISPATCH(common_table)(dtype), flash_next_kernels(dtype)}) {
+       {HWY_DYNAMIC_DISPATCH(common_table)(dtype), flash_next_kernels(dtype), copying_kernels()}) {
     const auto found = std::ranges::find(table, name, &NamedKernel::name);
     if (found != table.end()) return found->kernel;
   }

@@ -21,6 +21,7 @@ using KernelTable = std::span<const NamedKernel>;
 
 // Those that are compiled apart from the rest. find_kernel() looks here too.
 KernelTable flash_next_kernels(DType dtype);
+KernelTable copying_kernels();
 
 // The kernel of this name for a model dtype, in the instruction set that Highway has chosen.
 Kernel find_kernel(std::string_view name, DType dtype);

@@ -71,11 +71,13 @@ class KvPages {
   int run_tokens_;  // a power of two
 };
 
-// The launch after it attends, and knows the layout.
+// The next launch that attends is of the same layer, and knows the layout.
 template <class T, class Cached>
 void store_kv(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::StoreKv>();
-  const op::Attend& attend = *std::next(&launch)->find<op::Attend>();
+  const Launch* reader = &launch;
+  while (reader->find<op::Attend>() == nullptr) ++reader;
+  const op::Attend& attend = *reader->find<op::Attend>();
   const int size = attend.head_size;
   const Table<T> k = context.table<T>(op.k);
   const Table<T> v = context.table<T>(op.v);

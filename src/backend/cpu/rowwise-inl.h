@@ -202,23 +202,25 @@ void look_up(const Weight& table, const PackedMatrix& packed, int token, T* out)
   }
 }
 
-template <class T>
+// For Embed and EmbedNext.
+template <class T, class Embed>
 void embed(const Context& context, const Launch& launch) {
-  const auto& op = *launch.find<op::Embed>();
+  const auto& op = *launch.find<Embed>();
   const Weight& table = context.schedule.plan.weights[op.table];
   const PackedMatrix packed = context.matrix(op.table);
-  const Table<int32_t> history = context.table<int32_t>(op.history);
   const Table<T> out = context.table<T>(op.out);
   const auto copy_row = table.quantised()             ? look_up_quantised<T>
                         : table.dtype == DType::kBF16 ? look_up<BF16, T>
                         : table.dtype == DType::kF16  ? look_up<F16, T>
                                                       : look_up<float, T>;
   context.for_rows(op.out, [&](int row) {
-    const Sequence& sequence = context.sequence_of_row(row);
-    const int position = position_of_row(sequence, row);
-    int32_t token = context.step.tokens[row];
-    if (token == kLastSampled) token = context.progress[sequence.slot]->last_token;
-    history[context.page(sequence, position)][position % kPageTokens] = token;
+    const int32_t token = context.tokens[row];
+    if constexpr (std::is_same_v<Embed, op::Embed>) {
+      const Sequence& sequence = context.sequence_of_row(row);
+      const int position = position_of_row(sequence, row);
+      context.table<int32_t>(op.history)[context.page(sequence, position)][position % kPageTokens] =
+          token;
+    }
     copy_row(table, packed, token, out[row]);
   });
 }

@@ -195,27 +195,11 @@ inline void report_logprobs(const float* logits, int vocabulary, int top_logprob
   for (TokenLogprob& entry : likeliest) entry.logprob = entry.logprob - top - log_sum;
 }
 
-// Counts the accepted drafts and notes how far the slots have come.
-inline void commit(const Context& context, const Sequence& sequence, int32_t& accepted) {
-  const int committed = sequence.rows - sequence.drafts;
-  const int32_t* drafts = context.step.tokens.data() + sequence.first_row + committed;
-  const int last_output = sequence.first_output + sequence.outputs - sequence.drafts - 1;
-  const std::vector<int32_t>& sampled = context.result.tokens;
-  accepted = 0;
-  while (accepted < sequence.drafts && drafts[accepted] == sampled[last_output + accepted]) {
-    ++accepted;
-  }
-  const int folded = sequence.position + committed;
-  *context.progress[sequence.slot] = {folded + accepted, folded,
-                                      sequence.outputs > 0 ? sampled[last_output + accepted] : 0};
-  for (const Save& save : context.step.saves_of(sequence)) {
-    const int saved = sequence.position + save.after;
-    *context.progress[save.slot] = {saved, saved, 0};
-  }
-}
-
-inline void sample(const Context& context, const Launch& launch) {
-  const auto& op = *launch.find<op::Sample>();
+// Draws the tokens of a Sample or a Propose. What comes of them is left to StepState.
+template <class Sample>
+void sample(const Context& context, const Launch& launch) {
+  constexpr bool kDrafts = std::is_same_v<Sample, op::Propose>;
+  const auto& op = *launch.find<Sample>();
   const Table<float> logits = context.table<float>(op.logits);
   const Table<int32_t> history = context.table<int32_t>(op.history);
   const int vocabulary = context.schedule.plan.vocabulary;
@@ -225,30 +209,31 @@ inline void sample(const Context& context, const Launch& launch) {
     int32_t* candidates =
         context.table<int32_t>(launch.scratch[1]).data + int64_t{lane} * vocabulary;
     for (const Sequence& sequence : context.sequences) {
+      const SlotProgress& progress = *context.progress[sequence.slot];
       const auto token_at = [&](int position) {
+        if (kDrafts && position >= progress.length) return progress.token_at(position);
         return history[context.page(sequence, position)][position % kPageTokens];
       };
       for (int i = 0; i < sequence.outputs; ++i) {
         const int output = sequence.first_output + i;
         if (output % lanes != lane) continue;
         const float* row = logits[output];
-        int token = context.step.targets[output];
+        int token = kDrafts ? kNoTarget : context.step.targets[output];
         if (token == kNoTarget) {
-          const int position = sequence.position + sequence.rows - sequence.outputs + i;
+          const int position =
+              sequence.position + sequence.rows - sequence.outputs + i + (kDrafts ? 1 : 0);
           const int mask = sequence.mask_of(output);
           token = Sampler(sequence.sampling, vocabulary, scores, candidates)
                       .draw(row, context.step.biases_of(sequence),
                             mask < 0 ? nullptr : &context.step.masks[mask * mask_words(vocabulary)],
                             position, token_at);
         }
-        context.result.tokens[output] = token;
-        report_logprobs(row, vocabulary, sequence.top_logprobs, output, context.result);
+        context.result->tokens[output] = token;
+        if (!kDrafts)
+          report_logprobs(row, vocabulary, sequence.top_logprobs, output, *context.result);
       }
     }
   });
-  for (size_t index = 0; index < context.sequences.size(); ++index) {
-    commit(context, context.sequences[index], context.result.accepted[index]);
-  }
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

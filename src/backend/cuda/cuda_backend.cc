@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <tuple>
 
 #include "backend/cuda/ceilings.h"
 #include "backend/cuda/load_weights.h"
@@ -45,6 +46,10 @@ Kernel find_kernel(std::string_view name) {
       {"gdn_chunks", gdn_chunks},
       {"gated_norm", gated_norm},
       {"sample", sample},
+      {"pair_rows", pair_rows},
+      {"concatenate", concatenate},
+      {"select_drafting", select_drafting},
+      {"propose", propose},
   });
   for (const auto& [known, kernel] : kKernels) {
     if (known == name) return kernel;
@@ -92,8 +97,15 @@ class CudaBackend final : public Backend {
     if (graph == graphs_.end()) {
       enqueue_launches(shape, upload(step, shape));
     } else {
-      upload(step, bucket_shape(graph->first));
+      const StepShape padded = bucket_shape(graph->first);
+      upload(step, padded);
       check(cudaGraphLaunch(graph->second.get(), gpu_.stream));
+      if (shape.draft_passes > 0) {
+        const Program* program = &schedule_.program_for(padded.rows());
+        const auto passes =
+            draft_graphs_.lower_bound({program, shape.draft_passes, shape.drafting});
+        check(cudaGraphLaunch(passes->second.get(), gpu_.stream));
+      }
     }
     seal();
   }
@@ -154,17 +166,30 @@ class CudaBackend final : public Backend {
       rows = std::min(next_bucket(rows), most);
       graphs_[rows] = capture(gpu_.stream, [&] { enqueue_launches(bucket_shape(rows), 0); });
     }
+    for (const Program& program : schedule_.programs) {
+      const int most_drafting =
+          std::min({most, program.max_rows, limits_.sequences, limits_.outputs});
+      for (int drafting = 0; drafting < most_drafting;) {
+        drafting = std::min(next_bucket(drafting), most_drafting);
+        for (int passes = 1; passes <= schedule_.plan.draft_passes; ++passes) {
+          // With no rows of its own, a step has only its passes to launch.
+          const StepShape shape{.drafting = drafting, .draft_passes = passes};
+          draft_graphs_[{&program, passes, drafting}] =
+              capture(gpu_.stream, [&] { enqueue_launches(program, shape, 0); });
+        }
+      }
+    }
   }
 
-  StepTables tables_of(const Program& program) const {
+  StepTables tables_of(const Program& program, bool of_draft_pass = false) const {
     const ValueId tables = program.launches.front().scratch.front();
-    return StepTables::at(gpu_.arena + program.offsets[tables], limits_);
+    return StepTables::at(gpu_.arena + program.offsets[tables], limits_, of_draft_pass);
   }
 
   // Returns the number of chunks.
   int upload(const Step& step, const StepShape& padded) {
     if (submitted_ - collected_ == kMaxStepsInFlight) fail("too many steps are in flight");
-    check_step(step, limits_, schedule_.plan.vocabulary);
+    check_step(step, limits_, schedule_.plan.vocabulary, schedule_.plan.draft_passes);
     const Program& program = schedule_.program_for(padded.rows());
     const ValueId progress = program.launches.front().find<op::Embed>()->progress;
     Mailbox& mailbox = mailboxes_[submitted_ % kMaxStepsInFlight];
@@ -191,12 +216,19 @@ class CudaBackend final : public Backend {
   void seal() { mailboxes_[submitted_++ % kMaxStepsInFlight].seal(gpu_.stream); }
 
   void enqueue_launches(const StepShape& shape, int chunks, uint64_t* stamps = nullptr) {
-    const Program& program = schedule_.program_for(shape.rows());
-    const StepTables tables = tables_of(program);
+    enqueue_launches(schedule_.program_for(shape.rows()), shape, chunks, stamps);
+  }
+
+  void enqueue_launches(const Program& program, const StepShape& shape, int chunks,
+                        uint64_t* stamps = nullptr) {
+    const StepTables of_step = tables_of(program);
+    const StepTables of_pass = tables_of(program, /*of_draft_pass=*/true);
     if (stamps != nullptr) stamp_time(gpu_, stamps++);
     for (const Launch& launch : program.launches) {
       if (runs_in(launch, schedule_.plan, shape)) {
-        find_kernel(launch.kernel)({gpu_, schedule_, program, launch, tables, shape, chunks});
+        const bool drafts = launch.pass != kNoPass;
+        find_kernel(launch.kernel)({gpu_, schedule_, program, launch, drafts ? of_pass : of_step,
+                                    shape_for(launch, shape), drafts ? 0 : chunks});
       }
       if (stamps != nullptr) stamp_time(gpu_, stamps++);
     }
@@ -214,6 +246,8 @@ class CudaBackend final : public Backend {
   NgramFetcher ngrams_;
   PinnedMemory progress_ = allocate_pinned(limits_.slots * int64_t{sizeof(SlotProgress)});
   std::map<int, Graph> graphs_;  // by rows
+  // What follows one of those, by its program, the passes and the sequences that draft.
+  std::map<std::tuple<const Program*, int, int>, Graph> draft_graphs_;
   uint64_t submitted_ = 0;
   uint64_t collected_ = 0;
   StepResult result_;

@@ -30,6 +30,7 @@ Mailbox::Mailbox(const Schedule& schedule) : done_(make_event(cudaEventDisableTi
   header_.tokens = pin<int32_t>(limits.outputs);
   header_.logprobs = pin<float>(limits.outputs);
   header_.accepted = pin<int32_t>(limits.sequences);
+  header_.drafts = pin<int32_t>(int64_t{limits.sequences} * kMaxDrafts);
   header_.ranks = pin<int32_t>(limits.outputs);
   header_.top = pin<TokenLogprob>(int64_t{limits.outputs} * kMaxTopLogprobs);
 }
@@ -47,6 +48,7 @@ StepUpload Mailbox::post(const Step& step) {
   header_.outputs = shape.outputs;
   header_.sequences = shape.sequences();
   header_.short_sequences = shape.short_sequences;
+  header_.drafting = shape.drafting;
   int chunks = 0;
   for (int index = 0; index < header_.sequences; ++index) {
     const Sequence& sequence = step.sequences[index];
@@ -87,6 +89,7 @@ void Mailbox::await(StepResult& result) const {
   fetch(header_.tokens, result.tokens);
   fetch(header_.logprobs, result.logprobs);
   fetch(header_.accepted, result.accepted);
+  if (header_.drafting > 0) fetch(header_.drafts, result.drafts);
   if (!reports_likeliest_) return;
   fetch(header_.ranks, result.ranks);
   fetch(header_.top, result.top);

@@ -39,9 +39,9 @@ int64_t NgramFetcher::row_bytes(const Plan& plan) {
 }
 
 bool NgramFetcher::needs_progress(const Step& step) const {
-  return !tables_.empty() && std::ranges::any_of(step.sequences, [&](const Sequence& sequence) {
-    return sequence.position == kSlotLength || step.tokens[sequence.first_row] == kLastSampled;
-  });
+  return !tables_.empty() &&
+         (std::ranges::count(step.sequences, kSlotLength, &Sequence::position) > 0 ||
+          std::ranges::min(step.tokens) <= kLastSampled);
 }
 
 void NgramFetcher::fetch(const Step& step, const SlotProgress* progress, std::byte* target) {
@@ -55,9 +55,8 @@ void NgramFetcher::fetch(const Step& step, const SlotProgress* progress, std::by
     const int first =
         sequence.position == kSlotLength ? progress[sequence.slot].length : sequence.position;
     for (int i = 0; i < sequence.rows; ++i) {
-      const int32_t token = step.tokens[sequence.first_row + i];
       token_at(pages, first + i) =
-          token == kLastSampled ? progress[sequence.slot].last_token : token;
+          progress[sequence.slot].resolve(step.tokens[sequence.first_row + i]);
       tokens_.push_back({pages, first + i});
     }
   }

@@ -14,6 +14,10 @@ Reference::Reference(const Plan& plan, const TensorSource* source, InputRounding
 
 void Reference::forward(const Step& step, const std::vector<Op>& ops, const Observer& observer) {
   step_ = step;
+  step_.draft_passes = shape_of(step).draft_passes;
+  ops_ = ops;
+  next_op_ = 0;
+  pass_ = kNoPass;
   rows_.clear();
   output_rows_.clear();
   for (const CacheCopy& copy : step.page_copies) copy_page(copy);
@@ -24,13 +28,18 @@ void Reference::forward(const Step& step, const std::vector<Op>& ops, const Obse
     if (sequence.position == kSlotLength) sequence.position = progress.length;
     for (int i = 0; i < sequence.rows; ++i) {
       int32_t& token = step_.tokens[sequence.first_row + i];
-      if (token == kLastSampled) token = progress.last_token;
+      token = progress.resolve(token);
       rows_.push_back({index, sequence.position + i, token});
       if (i >= sequence.rows - sequence.outputs) output_rows_.push_back(sequence.first_row + i);
     }
   }
+  run_to_logits(observer);
+}
 
-  for (const Op& op : ops) {
+bool Reference::run_to_logits(const Observer& observer) {
+  while (next_op_ < ops_.size()) {
+    const Op& op = ops_[next_op_++];
+    if (std::holds_alternative<op::SelectDrafting>(op) && step_.draft_passes == 0) break;
     std::visit([this](const auto& typed) { run(typed); }, op);
     for (const ValueId id : operands_of(op).writes) {
       if (plan_.values[id].persistent()) continue;
@@ -39,24 +48,25 @@ void Reference::forward(const Step& step, const std::vector<Op>& ops, const Obse
       }
       observer(id, values_[id]);
     }
+    if (std::holds_alternative<op::Sample>(op) || std::holds_alternative<op::Propose>(op))
+      return true;
   }
+  return false;
 }
 
 std::vector<int32_t> Reference::commit(std::span<const int32_t> tokens) {
   std::vector<int32_t> accepted;
+  next_tokens_.clear();
   for (const Sequence& sequence : step_.sequences) {
-    const int certain = sequence.rows - sequence.drafts;
-    const auto drawn_from = [&](int row) {
-      return tokens[sequence.first_output + row - (sequence.rows - sequence.outputs)];
-    };
-    int rows = certain;
-    while (rows < sequence.rows &&
-           step_.tokens[sequence.first_row + rows] == drawn_from(rows - 1)) {
-      ++rows;
-    }
-    accepted.push_back(rows - certain);
+    const auto token = [&](int row) { return step_.tokens[sequence.first_row + row]; };
+    const auto drawn_from = [&](int row) { return tokens[sequence.output_of(row)]; };
+    accepted.push_back(sequence.accepted_drafts(token, drawn_from));
+    const int rows = sequence.rows - sequence.drafts + accepted.back();
     progress_[sequence.slot].length = sequence.position + rows;
     if (sequence.outputs > 0) progress_[sequence.slot].last_token = drawn_from(rows - 1);
+    for (int row = 0; row < sequence.rows; ++row) {
+      next_tokens_.push_back(sequence.token_after(row, token, drawn_from));
+    }
     for (const Save& save : step_.saves_of(sequence)) {
       progress_[save.slot].length = sequence.position + save.after;
     }
@@ -64,9 +74,27 @@ std::vector<int32_t> Reference::commit(std::span<const int32_t> tokens) {
   return accepted;
 }
 
+bool Reference::next_draft_pass(const Observer& observer) {
+  return pass_ < step_.draft_passes && run_to_logits(observer);
+}
+
+void Reference::take_drafts(std::span<const int32_t> drafts) {
+  for (Sequence& sequence : step_.sequences) {
+    progress_[sequence.slot].drafts[pass_] = drafts[sequence.draft_row];
+    rows_[sequence.draft_row].position = ++sequence.position;
+  }
+  next_tokens_.assign(drafts.begin(), drafts.end());
+  ++pass_;
+}
+
 std::vector<int32_t> Reference::history(const Row& row) const {
-  std::vector<int32_t> tokens(row.position + 1);
-  for (int p = 0; p <= row.position; ++p) tokens[p] = tokens_.at(place(row.sequence, p));
+  const SlotProgress& progress = progress_.at(step_.sequences[row.sequence].slot);
+  const bool drafting = pass_ != kNoPass;
+  std::vector<int32_t> tokens(row.position + (drafting ? 2 : 1));
+  for (int p = 0; p < std::ssize(tokens); ++p) {
+    tokens[p] = drafting && p >= progress.length ? progress.token_at(p)
+                                                 : tokens_.at(place(row.sequence, p));
+  }
   return tokens;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/reference/table.h"
+#include "plan/launch.h"
 #include "plan/plan.h"
 #include "plan/step.h"
 
@@ -19,7 +20,8 @@ struct Row {
 };
 
 // Computes a plan one op at a time, as plan/ops.h words it, for tests to hold the back ends
-// against. A step is forward(), then a token for each output (see sampler.h), then commit().
+// against. A step is forward(), then a token for each output (see sampler.h), then commit(). With
+// a draft head, next_draft_pass() and take_drafts() follow in turn.
 class Reference {
  public:
   // Sees each value as soon as it is made, and may change it for the ops that follow.
@@ -37,10 +39,16 @@ class Reference {
   // Takes the outputs' tokens, and gives each sequence's count of accepted drafts.
   std::vector<int32_t> commit(std::span<const int32_t> tokens);
 
-  // Of the latest forward().
+  // Runs the head's ops up to its next logits. False if the step has no pass left.
+  bool next_draft_pass(const Observer& observer);
+  void take_drafts(std::span<const int32_t> drafts);
+
+  // Of the latest forward() or draft pass.
+  const Step& step() const { return step_; }
   const Table& logits() const { return values_[logits_]; }
   const Row& row(int64_t index) const { return rows_[index]; }
   const Row& output(int64_t index) const { return rows_[output_rows_[index]]; }
+  // Up to the row, and in a draft pass one token further.
   std::vector<int32_t> history(const Row& row) const;
   // For each whole block that a row sees.
   std::vector<float> block_scores(const op::SelectBlocks& op, int64_t row) const;
@@ -81,6 +89,14 @@ class Reference {
   void run(const op::Combine& op);
   void run(const op::SelectOutputs& op);
   void run(const op::Sample& op);
+  void run(const op::EmbedNext& op);
+  void run(const op::Concatenate& op);
+  void run(const op::Split& op);
+  void run(const op::SelectDrafting& op);
+  void run(const op::Propose& op);
+
+  // Runs ops until one draws tokens, or would open a draft pass that the step does not ask for.
+  bool run_to_logits(const Observer& observer);
 
   void copy_page(CacheCopy copy);
   void copy_slot(CacheCopy copy);
@@ -111,6 +127,10 @@ class Reference {
   std::map<std::pair<WeightId, int>, Table> weights_;  // by group, read on first use
 
   Step step_;
+  std::vector<Op> ops_;
+  size_t next_op_ = 0;
+  int pass_ = kNoPass;
+  std::vector<int32_t> next_tokens_;  // by row
   std::vector<Row> rows_;
   std::vector<int> output_rows_;
   std::vector<Table> values_;

@@ -10,13 +10,18 @@ namespace strait::reference {
 
 void Reference::run(const op::PoolKeys& op) {
   Table& out = make(op.out);
-  // The state is the sum over the open block.
-  scan(op.history, out.width, [&](int r, State& sum) {
-    add_scaled(sum, 1, values_[op.x][r]);
-    if ((rows_[r].position + 1) % op.block != 0) return;
+  // In place of the ring, every row's x is kept at its place.
+  std::vector<KeyValue>& kept = caches_[op.history];
+  for (int64_t r = 0; r < out.rows; ++r) {
+    const auto [sequence, position, token] = rows_[r];
+    kept.resize(std::max(std::ssize(kept), place(sequence, position) + 1));
+    kept[place(sequence, position)].key.assign(values_[op.x][r].begin(), values_[op.x][r].end());
+    if ((position + 1) % op.block != 0) continue;
+    std::vector<float> sum(out.width);
+    for (int p = position + 1 - op.block; p <= position; ++p)
+      add_scaled(sum, 1, kept[place(sequence, p)].key);
     add_scaled(out[r], 1 / static_cast<float>(op.block), sum);
-    std::ranges::fill(sum, 0);
-  });
+  }
 }
 
 // A key lies at the place of its block's last token.

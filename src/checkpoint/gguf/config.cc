@@ -52,6 +52,7 @@ class ConfigReader {
     config.norm_epsilon = static_cast<float>(required("attention.layer_norm_rms_epsilon", 0, 1));
     config.norm_offset = 0;  // the converter has added the 1
     config.layers = layers();
+    config.draft_head = family_.hybrid && !family_.streams && size("nextn_predict_layers", 0) > 0;
 
     config.attention = attention(config.hidden_size);
     const int context = size("context_length");

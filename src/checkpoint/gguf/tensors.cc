@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "base/error.h"
 #include "checkpoint/gguf/view.h"
 
 namespace strait::gguf {
@@ -62,6 +63,7 @@ class Translator {
       prefix_ = fmt::format("model.layers.{}.", index);
       layer(config_.layers[index]);
     }
+    if (config_.draft_head) draft_head();
     for (const auto& [name, tensor] : file_.tensors()) {
       if (!taken_.contains(&tensor) && !is_spare(name)) tensor.reject("has no place in the model");
     }
@@ -90,6 +92,23 @@ class Translator {
     layer.mixer == Mixer::kGdn ? gdn() : attention();
     if (layer.feed_forward == FeedForward::kMoe) return moe();
     mlp("", "mlp.", config_.mlp);
+  }
+
+  // The block after the last layer. The model runs without it, so one that cannot be read is
+  // dropped.
+  void draft_head() {
+    stored_prefix_ = fmt::format("blk.{}.", config_.layers.size());
+    try {
+      prefix_ = "mtp.";
+      linear("nextn.eh_proj", "fc", hidden_, 2 * hidden_);
+      norm("nextn.enorm", "pre_fc_norm_embedding", hidden_);
+      norm("nextn.hnorm", "pre_fc_norm_hidden", hidden_);
+      norm("nextn.shared_head_norm", "norm", hidden_);
+      prefix_ = "mtp.layers.0.";
+      layer(config_.draft_layer());
+    } catch (const Error&) {
+      std::erase_if(found_.views, [](const auto& view) { return view.first.starts_with("mtp."); });
+    }
   }
 
   void hyper_connection(const std::string& stored, const std::string& path, bool injects) {

@@ -20,7 +20,8 @@ constexpr uint32_t kMaxRegexSteps = 100'000;
 using Spellings = std::array<std::string, 3>;
 Spellings spellings_of(const std::string& module) {
   const std::string name(without_wrappers(module));
-  if (name == "lm_head") return {name, "model." + name, "language_model." + name};
+  if (name == "lm_head" || name.starts_with("mtp."))
+    return {name, "model." + name, "language_model." + name};
   return {"model.language_model." + name, "model." + name, "language_model.model." + name};
 }
 

@@ -88,7 +88,7 @@ class EarleyMatcher final : public Matcher {
                     .ndim = 1,
                     .dtype = xgrammar::GetBitmaskDLType(),
                     .shape = &words};
-    const TimeLimit limit(time_left_, kTooSlow);
+    const TimeLimit limit(std::exchange(time_left_, kCutShort), kTooSlow);
     matcher_.FillNextTokenBitmask(&tensor);
     time_left_ = limit.left();
     // xgrammar may set the last word's spare bits, which are a model's padding.
@@ -101,10 +101,15 @@ class EarleyMatcher final : public Matcher {
 
   bool accept(int32_t token) override {
     if (mark_tokens_ && std::ranges::binary_search(*mark_tokens_, token)) return false;
-    const TimeLimit limit(time_left_ + kMatchingTimePerToken, kTooSlow);
+    const TimeLimit limit(std::exchange(time_left_, kCutShort) + kMatchingTimePerToken, kTooSlow);
     const bool accepted = matcher_.AcceptToken(token);
     time_left_ = std::min(limit.left(), kMostMatchingTime);
     return accepted;
+  }
+
+  void roll_back(int tokens) override {
+    if (time_left_ == kCutShort) throw Error(kTooSlow);
+    if (tokens > 0) matcher_.Rollback(tokens);
   }
 
   bool complete() const override {
@@ -116,6 +121,9 @@ class EarleyMatcher final : public Matcher {
   }
 
  private:
+  // Stays in `time_left_` if a call throws, which leaves the matcher in no known state.
+  static constexpr TimeLimit::Seconds kCutShort = TimeLimit::Seconds::min();
+
   mutable xgrammar::GrammarMatcher matcher_;
   MarkTokens mark_tokens_;
   int vocabulary_;

@@ -28,6 +28,8 @@ class Matcher {
   virtual std::span<const uint32_t> next_tokens() = 0;
   // False, with nothing changed, if the token does not continue the text.
   virtual bool accept(int32_t token) = 0;
+  // Takes back so many accepted tokens. Throws if an earlier call ran out of time.
+  virtual void roll_back(int tokens) = 0;
   // Whether the text may end here.
   virtual bool complete() const = 0;
 };

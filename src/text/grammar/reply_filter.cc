@@ -58,13 +58,30 @@ class MarkerSearch {
   std::string begun_;
 };
 
+enum class Stage : uint8_t { kUndecided, kReasoning, kAnswer, kEnded };
+
+// All that a token can change in a filter, and is cheap to copy.
+struct Place {
+  std::shared_ptr<Matcher> matcher_;
+  MarkerSearch last_text_;
+  MarkerSearch think_close_{kThinkClose};
+  MarkerSearch call_open_{kCallOpen};
+
+  Stage stage_ = Stage::kAnswer;
+  int budget_ = 0;  // what is left of it
+  std::deque<int32_t> forced_;
+  bool needs_answer_ = false;  // the reasoning was cut short, and no token has followed
+  std::string opening_;        // the text while it could become <think>
+};
+
 // Follows a reply's text as the reply parser does, so that both see the answer start at one place.
-class ReplyFilter final : public TokenFilter {
+class ReplyFilter final : public TokenFilter, private Place {
  public:
   explicit ReplyFilter(std::shared_ptr<const FilterPlan> plan)
-      : plan_(std::move(plan)),
-        matcher_(plan_->answer ? plan_->answer->start() : nullptr),
-        last_text_(plan_->last_text),
+      : Place{.matcher_ = plan->answer ? plan->answer->start() : nullptr,
+              .last_text_ = MarkerSearch(plan->last_text),
+              .budget_ = plan->thinking_budget.value_or(0)},
+        plan_(std::move(plan)),
         think_open_(plan_->tokenizer.find(kThinkOpen)) {
     if (plan_->in_reasoning) {
       open_reasoning();
@@ -145,9 +162,19 @@ class ReplyFilter final : public TokenFilter {
     }
   }
 
- private:
-  enum class Stage : uint8_t { kUndecided, kReasoning, kAnswer, kEnded };
+  void mark() override {
+    marked_ = static_cast<const Place&>(*this);
+    marked_tokens_ = tokens_.size();
+    matched_since_mark_ = 0;
+  }
 
+  void rewind() override {
+    static_cast<Place&>(*this) = marked_;
+    tokens_.resize(marked_tokens_);
+    if (matcher_) matcher_->roll_back(matched_since_mark_);
+  }
+
+ private:
   void apply_lists(Mask mask) const {
     if (!plan_->allowed.empty()) intersect(mask, plan_->allowed);
     for (const std::vector<int32_t>& sequence : plan_->banned_sequences) {
@@ -202,6 +229,7 @@ class ReplyFilter final : public TokenFilter {
   void continue_grammar(int32_t token) {
     stage_ = Stage::kAnswer;
     if (matcher_->accept(token)) {
+      if (matcher_ == marked_.matcher_) ++matched_since_mark_;
       if (plan_->call && matcher_->complete()) end_call();
       return;
     }
@@ -236,18 +264,12 @@ class ReplyFilter final : public TokenFilter {
   }
 
   std::shared_ptr<const FilterPlan> plan_;
-  std::unique_ptr<Matcher> matcher_;
-  MarkerSearch last_text_;
-  MarkerSearch think_close_{kThinkClose};
-  MarkerSearch call_open_{kCallOpen};
   std::optional<int32_t> think_open_;
-
-  Stage stage_ = Stage::kAnswer;
-  int budget_ = plan_->thinking_budget.value_or(0);  // what is left of it
-  std::deque<int32_t> forced_;
-  bool needs_answer_ = false;  // the reasoning was cut short, and no token has followed
-  std::string opening_;        // the text while it could become <think>
   std::vector<int32_t> tokens_;
+
+  Place marked_{.last_text_ = last_text_};
+  size_t marked_tokens_ = 0;
+  int matched_since_mark_ = 0;  // by the matcher of that place
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Looks up each row's token, and notes it in the history. The host has looked up its n-grams.
+// Looks up each row's token, and notes it in the history. The host has looked up its n-grams. For a
+// draft head, it looks up the token after each row and pairs that with the row's state.
 #include "backend/cuda/device/weight_layouts.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
@@ -78,7 +79,81 @@ __global__ void ngram_kernel(const __grid_constant__ NgramArguments a) {
   }
 }
 
+// [Norm] EmbedNext Norm Norm (Concatenate or Split)
+struct PairArguments {
+  StepTables step;
+  WeightView table;
+  NormView of_token;
+  Rows<Act> token;
+  Rows<Act> x;
+  NormView of_trunk;  // comes first, if there is one
+  NormView of_state;
+  Rows<Act> state[kCudaMaxStreams];  // in equal parts
+};
+
+// from(column) and to(column) give addresses, which may be the same.
+template <class From, class To>
+STRAIT_DEVICE void normalise_row(const NormView& norm, From from, To to) {
+  const int width = norm.weight.columns;
+  float squares = 0;
+  for (int i = threadIdx.x * kPiece; i < width; i += kThreads * kPiece) {
+    squares += Piece(from(i)).sum_of_squares();
+  }
+  const float scale = inverse_rms(norm, reduce_block<kThreads>(squares, Sum{}), width);
+  for (int i = threadIdx.x * kPiece; i < width; i += kThreads * kPiece) {
+    normalised(Piece(from(i)), scale, norm, piece_of(norm.weight, i)).store(to(i));
+  }
+}
+
+STRAIT_DEVICE int token_after(const StepTables& step, int index) {
+  const StepTables::Row row = step.rows[index];
+  if (row.page < 0) return 0;
+  const Sequence& sequence = step.sequences[row.sequence];
+  return sequence.token_after(
+      index - sequence.first_row, [&](int i) { return step.rows[sequence.first_row + i].token; },
+      [&](int i) { return step.outputs[sequence.output_of(i)].token; });
+}
+
+// The grid is (rows, 2): the token, and the state. The kernel before writes to the step's tables.
+__global__ void __launch_bounds__(kThreads) pair_kernel(const __grid_constant__ PairArguments a) {
+  await_previous();
+  const int row = blockIdx.x;
+  if (blockIdx.y == 0) {
+    const int token = token_after(a.step, row);
+    with_layout(a.table, [&](auto layout) { copy_row(layout, a.table, token, a.token[row]); });
+    __syncthreads();
+    const auto place = [&](int column) { return a.token[row] + column; };
+    return normalise_row(a.of_token, place, place);
+  }
+  const int width = a.state[0].width;
+  const auto x = [&](int column) { return a.x[row] + column; };
+  const auto state = [&](int column) { return a.state[column / width][row] + column % width; };
+  if (a.of_trunk.weight.data == nullptr) return normalise_row(a.of_state, x, state);
+  normalise_row(a.of_trunk, x, state);
+  normalise_row(a.of_state, state, state);
+}
+
 }  // namespace
+
+void pair_rows(const Call& call) {
+  const int lead = std::holds_alternative<op::Norm>(call.launch.ops.front()) ? 1 : 0;
+  const auto& of_token = call.op<op::Norm>(lead);
+  const auto& of_state = call.op<op::Norm>(lead + 1);
+  PairArguments a{.step = call.step,
+                  .table = call.weight(call.op<op::EmbedNext>().table),
+                  .of_token = call.norm(of_token.norm),
+                  .token = call.value(of_token.out),
+                  .x = call.value(lead > 0 ? call.op<op::Norm>().x : of_state.x),
+                  .of_trunk = lead > 0 ? call.norm(call.op<op::Norm>().norm) : NormView{},
+                  .of_state = call.norm(of_state.norm)};
+  if (const auto* split = call.launch.find<op::Split>()) {
+    for (size_t i = 0; i < split->parts.size(); ++i) a.state[i] = call.value(split->parts[i]);
+  } else {
+    a.token = call.value(call.op<op::Concatenate>().out);
+    a.state[0] = {a.token.data + a.x.width, a.token.stride, a.x.width};
+  }
+  call.start(pair_kernel, dim3(call.shape.rows(), 2), kThreads, 0, a);
+}
 
 void embed(const Call& call) {
   const auto& op = call.op<op::Embed>();

@@ -66,15 +66,17 @@ __global__ void __launch_bounds__(kWarps* kWarp) index_kernel(const __grid_const
 }  // namespace
 
 void index_store(const Call& call) {
+  // What only fills a draft head's cache has no queries.
+  const bool queries = call.launch.find<op::Rotate>(1) != nullptr;
   const auto& q = call.op<op::Rotate>(0);
   const auto& pool = call.op<op::PoolKeys>();
   const Arguments a{call.step,
-                    call.value(q.x),
+                    call.value(queries ? q.x : kNoValue),
                     Rotation::of(call, q),
                     call.value(q.out),
                     {call.value(pool.x), call.value(pool.history), pool.ring},
                     pool.block,
-                    Rotation::of(call, call.op<op::Rotate>(1)),
+                    Rotation::of(call, call.op<op::Rotate>(queries ? 1 : 0)),
                     call.value(call.op<op::StoreBlockKeys>().cache)};
   const int heads = a.q.width / q.head_size;
   call.start(index_kernel, dim3(call.shape.rows(), ceil_div(heads + 1, kWarps)), kWarps * kWarp, 0,

@@ -39,6 +39,11 @@ void gated_norm(const Call& call);
 
 void sample(const Call& call);
 
+void pair_rows(const Call& call);
+void concatenate(const Call& call);
+void select_drafting(const Call& call);
+void propose(const Call& call);
+
 // One segment of a projection, for weights that cuBLASLt cannot multiply with the model dtype.
 void matmul_segment(const Call& call, const op::Project& project, const op::Segment& segment);
 

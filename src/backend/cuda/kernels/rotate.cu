@@ -57,10 +57,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }  // namespace
 
 void rotate_store(const Call& call) {
+  // What only fills a draft head's cache has no queries.
+  const bool queries = call.launch.find<op::Rotate>(1) != nullptr;
   const auto& q = call.op<op::Rotate>(0);
-  const auto& k = call.op<op::Rotate>(1);
+  const auto& k = call.op<op::Rotate>(queries ? 1 : 0);
   const auto& store = call.op<op::StoreKv>();
-  const int heads = call.value(q.x).width / q.head_size;
+  const int heads = queries ? call.value(q.x).width / q.head_size : 0;
   const int kv_heads = call.value(k.x).width / k.head_size;
   call.start(rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
              kWarps * kWarp, 0,

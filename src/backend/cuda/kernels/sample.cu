@@ -34,7 +34,12 @@ struct Arguments {
   SlotProgress* progress;
   Rows<float> scratch;
   int groups;
+  int pass;  // of a Propose
 
+  // A draft is drawn as the token of the next position will be.
+  STRAIT_DEVICE int position_of(const StepTables::Row& row) const {
+    return row.position + (pass != kNoPass ? 1 : 0);
+  }
   STRAIT_DEVICE float* scores(int output) const { return scratch[output]; }
   STRAIT_DEVICE Summary* summaries(int output) const {
     return reinterpret_cast<Summary*>(scratch[output] + groups * kGroup);
@@ -75,9 +80,13 @@ __global__ void __launch_bounds__(kGroupsABlock* kWarp)
   if (sampling.has_penalties()) {
     for (int i = threadIdx.x; i < kTokens; i += blockDim.x) counts[i] = 0;
     __syncthreads();
-    for (int position = threadIdx.x; position <= row.position; position += blockDim.x) {
-      const uint32_t at =
-          a.history[pages[position / kPageTokens]][position % kPageTokens] - block_token;
+    const SlotProgress& progress = a.progress[sequence.slot];
+    const int noted = a.pass != kNoPass ? progress.length : INT_MAX;
+    for (int position = threadIdx.x; position <= a.position_of(row); position += blockDim.x) {
+      const int32_t token = position < noted
+                                ? a.history[pages[position / kPageTokens]][position % kPageTokens]
+                                : progress.token_at(position);
+      const uint32_t at = token - block_token;
       if (at >= kTokens) continue;
       position < sampling.prompt_length ? atomicOr(&counts[at], kSeen) : atomicAdd(&counts[at], 1);
     }
@@ -263,6 +272,16 @@ STRAIT_DEVICE void report_likeliest(const Arguments& a, int token, int count, fl
   }
 }
 
+// Notes the draft, and moves its row on to the next pass. After the last, the page is never used.
+STRAIT_DEVICE void take_draft(const Arguments& a, int row, int token) {
+  Sequence& sequence = a.step.sequences[row];
+  const int position = ++sequence.position;
+  a.progress[sequence.slot].drafts[a.pass] = token;
+  a.step.outputs[row].token = a.step.header->drafts[row * kMaxDrafts + a.pass] = token;
+  a.step.rows[row] = {token, position, a.step.pages[sequence.first_page + position / kPageTokens],
+                      row};
+}
+
 // One block an output.
 __global__ void __launch_bounds__(kDrawThreads) draw_kernel(const __grid_constant__ Arguments a) {
   __shared__ uint32_t group_keys[kMaxGroups];
@@ -286,16 +305,20 @@ __global__ void __launch_bounds__(kDrawThreads) draw_kernel(const __grid_constan
   }
   raw_top = over_block(raw_top, Max{});
   best = over_block(best, Max{});
+  int token = target != kNoTarget ? target : token_of(best);
+  if (target == kNoTarget && sampling.temperature > 0) {
+    token = draw(sampling, a.position_of(row), a.scores(output), group_keys, a.groups, best);
+  }
+  if (a.pass != kNoPass) {
+    if (threadIdx.x == 0) take_draft(a, output, token);
+    return;
+  }
+
   float raw_sum = 0;
   for (int group = threadIdx.x; group < a.groups; group += kDrawThreads) {
     raw_sum += summaries[group].raw_sum * __expf(summaries[group].raw_top - raw_top);
   }
   raw_sum = over_block(raw_sum, Sum{});
-
-  int token = target != kNoTarget ? target : token_of(best);
-  if (target == kNoTarget && sampling.temperature > 0) {
-    token = draw(sampling, row.position, a.scores(output), group_keys, a.groups, best);
-  }
   if (threadIdx.x == 0) {
     a.step.outputs[output].token = header.tokens[output] = token;
     header.logprobs[output] = a.logits[output][token] - raw_top - logf(raw_sum);
@@ -312,13 +335,9 @@ __global__ void commit_kernel(const __grid_constant__ Arguments a) {
   const Sequence sequence = a.step.sequences[index];
   await_previous();
   const int committed = sequence.rows - sequence.drafts;
-  const auto sampled_from = [&](int row) {
-    return a.step.outputs[sequence.first_output + row - (sequence.rows - sequence.outputs)].token;
-  };
-  int rows = committed;
-  while (rows < sequence.rows &&
-         a.step.rows[sequence.first_row + rows].token == sampled_from(rows - 1))
-    ++rows;
+  const auto token = [&](int row) { return a.step.rows[sequence.first_row + row].token; };
+  const auto sampled_from = [&](int row) { return a.step.outputs[sequence.output_of(row)].token; };
+  const int rows = committed + sequence.accepted_drafts(token, sampled_from);
   header.accepted[index] = rows - committed;
   a.progress[sequence.slot] = {sequence.position + rows, sequence.position + committed,
                                sequence.outputs > 0 ? sampled_from(rows - 1) : 0};
@@ -328,23 +347,33 @@ __global__ void commit_kernel(const __grid_constant__ Arguments a) {
   }
 }
 
-}  // namespace
-
-void sample(const Call& call) {
-  const auto& op = call.op<op::Sample>();
+// For a Sample or a Propose.
+template <class Op>
+Arguments start_drawing(const Call& call) {
+  const auto& op = call.op<Op>();
   const Rows<float> logits = call.value<float>(op.logits);
   const Arguments a{call.step,
                     logits,
                     call.value<int32_t>(op.history),
                     reinterpret_cast<SlotProgress*>(call.value<int32_t>(op.progress).data),
                     call.value<float>(call.launch.scratch.front()),
-                    ceil_div(logits.width, kGroup)};
+                    ceil_div(logits.width, kGroup),
+                    call.launch.pass};
   if (const int outputs = call.shape.outputs; outputs > 0) {
     call.start(summarise_kernel, dim3(ceil_div(a.groups, kGroupsABlock), outputs),
                kGroupsABlock * kWarp, 0, a);
     call.start(draw_kernel, outputs, kDrawThreads, 0, a);
   }
+  return a;
+}
+
+}  // namespace
+
+void sample(const Call& call) {
+  const Arguments a = start_drawing<op::Sample>(call);
   call.start(commit_kernel, ceil_div(call.shape.sequences(), kWarp), kWarp, 0, a);
 }
+
+void propose(const Call& call) { start_drawing<op::Propose>(call); }
 
 }  // namespace strait::cuda

@@ -33,7 +33,7 @@ __global__ void upload_kernel(const __grid_constant__ StepUpload a) {
   __syncthreads();
 
   StepTables::Member sequence = *reinterpret_cast<const StepTables::Member*>(words);
-  const SlotProgress progress = a.progress[sequence.slot];
+  const SlotProgress& progress = a.progress[sequence.slot];
   if (sequence.position == kSlotLength) sequence.position = progress.length;
   sequence.folded = sequence.position == 0 ? 0 : progress.folded;
   if (threadIdx.x == 0) a.device.sequences[blockIdx.x] = sequence;
@@ -41,7 +41,7 @@ __global__ void upload_kernel(const __grid_constant__ StepUpload a) {
     const int token = a.host.rows[sequence.first_row + i].token;
     const int position = sequence.position + i;
     a.device.rows[sequence.first_row + i] = {
-        token == kLastSampled ? progress.last_token : token, position,
+        progress.resolve(token), position,
         a.host.pages[sequence.first_page + position / kPageTokens], static_cast<int>(blockIdx.x)};
   }
 }

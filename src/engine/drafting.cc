@@ -1,0 +1,148 @@
+// The part of the scheduler that decides how far each reply guesses; see docs/speculation.md.
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/scheduler.h"
+
+namespace strait {
+namespace {
+
+// Looked-up drafts are free and go further, so they are preferred to the head's while they are
+// accepted this often.
+constexpr double kTrustedLookup = 0.6;
+
+const Acceptance& acceptance_of(const Job& job, bool looked_up) {
+  return looked_up ? job.drafting.of_lookup : job.drafting.of_head;
+}
+
+}  // namespace
+
+// The batch holds the replies' rows, and nothing else yet. Drafts take only what is spare: they
+// preempt nobody.
+void Scheduler::plan_drafts(Batch& batch) {
+  step_.draft_passes = 0;
+  if (limits_.drafts == 0 || batch.shares.empty()) return;
+  for (Share& share : batch.shares) find_drafts(share);
+  choose_depths(batch);
+  for (Share& share : batch.shares) {
+    add_drafts(batch, share);
+    step_.draft_passes = std::max(step_.draft_passes, share.job->drafting.proposed);
+  }
+  for (const Share& share : batch.shares) {
+    Job& job = *share.job;
+    const int end = job.most_tokens() + share.drafts + step_.draft_passes - 1;
+    if (job.drafting.proposed > 0 && (end > limits_.context || !cache_.grow(job.holding, end))) {
+      job.drafting.proposed = 0;
+    }
+  }
+}
+
+// While a step is in flight, a lookup only shows that the next one is worth waiting for.
+void Scheduler::find_drafts(Share& share) const {
+  const Job& job = *share.job;
+  DraftSource* source = job.request.drafts ? job.request.drafts.get() : job.drafting.lookup.get();
+  int found = 0;
+  if (source != nullptr &&
+      (policy_.draft_passes == 0 || job.drafting.of_lookup.chance() >= kTrustedLookup)) {
+    found = source->propose(job.tokens, std::span(share.draft_tokens).first(limits_.drafts));
+  }
+  share.looked_up = found > 0;
+  // The head's are for the step after this one.
+  const int left = job.token_limit - job.known_tokens() - job.unseen_tokens - (found > 0 ? 1 : 2);
+  share.most_drafts = std::min(found > 0 ? found : policy_.draft_passes, left);
+  share.chance = acceptance_of(job, share.looked_up).chance();
+}
+
+// Goes one draft deeper at a time, with the replies whose chance is worth a row, for as long as
+// that raises the step's tokens a second.
+void Scheduler::choose_depths(Batch& batch) const {
+  const StepCosts& costs = policy_.costs;
+  const auto replies = static_cast<int>(batch.shares.size());
+  int64_t cached = 0;
+  for (const Share& share : batch.shares) cached += share.position;
+  const auto context = static_cast<int>(cached / replies);
+  const auto checking = [&](int rows) { return costs.model.seconds(replies, rows, context); };
+  const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
+
+  int rows = replies;
+  double tokens = replies;
+  double seconds = checking(rows);
+  for (int depth = 0; depth < limits_.drafts; ++depth) {
+    for (const bool looked_up : {true, false}) {
+      const double least_chance =
+          tokens / seconds * (checking(rows + replies) - checking(rows)) / replies;
+      const auto goes_on = [&](const Share& share) {
+        return share.looked_up == looked_up && share.wanted_drafts == depth &&
+               share.most_drafts > depth && share.chance > least_chance;
+      };
+      int count = 0;
+      double gain = 0;
+      for (const Share& share : batch.shares) {
+        if (!goes_on(share) || rows + count == most_rows) continue;
+        ++count;
+        gain += share.chance;
+      }
+      const double drafting = !looked_up   ? costs.draft.seconds(count, count, context)
+                              : depth == 0 ? costs.wait
+                                           : 0;
+      const double cost = checking(rows + count) - checking(rows) + drafting;
+      if (gain * seconds <= tokens * cost) continue;
+
+      rows += count;
+      tokens += gain;
+      seconds += cost;
+      for (Share& share : batch.shares) {
+        if (!goes_on(share) || count-- <= 0) continue;
+        ++share.wanted_drafts;
+        share.chance *= acceptance_of(*share.job, looked_up).chance();
+      }
+    }
+  }
+}
+
+// Checks what was looked up just now, or else what the head proposed in the step before.
+void Scheduler::add_drafts(Batch& batch, Share& share) {
+  Job& job = *share.job;
+  Job::Drafting& drafting = job.drafting;
+  int count = std::exchange(drafting.proposed, share.looked_up ? 0 : share.wanted_drafts);
+  drafting.looks_up = share.looked_up && share.wanted_drafts > 0;
+  share.looked_up = drafting.looks_up && job.unseen_tokens == 0;
+  if (share.looked_up) {
+    count = share.wanted_drafts;
+  } else {
+    for (int i = 0; i < count; ++i) {
+      share.draft_tokens[i] = job.unseen_tokens > 0 ? proposed_draft(i) : drafting.proposals[i];
+    }
+  }
+
+  count =
+      std::min({count, batch.rows_left, batch.outputs_left, job.token_limit - job.most_tokens() - 1,
+                job.steering.room_for_drafts(job.replied() + drafting.unseen)});
+  if (count <= 0 || !cache_.grow(job.holding, job.most_tokens() + count)) return;
+  share.drafts = count;
+  share.rows += count;
+  share.outputs += count;
+  batch.rows_left -= count;
+  batch.outputs_left -= count;
+}
+
+void Scheduler::take_drafts(const Share& share, const StepResult& result, int accepted) {
+  Job& job = *share.job;
+  Job::Drafting& drafting = job.drafting;
+  drafting.unseen -= share.drafts;
+  job.holding.length += accepted;
+  if (job.unseen_tokens > 0) job.holding.folded += accepted;  // by the step that was planned ahead
+  if (share.draft_row != kNoRow) {
+    std::ranges::copy(result.drafts_of(share.draft_row, kMaxDrafts), drafting.proposals.begin());
+  }
+  (share.looked_up ? drafting.of_lookup : drafting.of_head).note_step(share.drafts, accepted);
+  (share.looked_up ? drafting.of_head : drafting.of_lookup).note_step(0, 0);
+
+  counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
+  counts_.drafts += share.drafts;
+  counts_.accepted_drafts += accepted;
+  for (int i = 0; i < accepted; ++i) ++counts_.accepted_at[i];
+}
+
+}  // namespace strait

@@ -1,0 +1,113 @@
+#include "engine/step_costs.h"
+
+#include <algorithm>
+
+#include "plan/ledger.h"
+
+namespace strait {
+namespace {
+
+// What the kernels reach, on a Hopper GPU and on one core of a desktop processor. Only their ratios
+// matter. Reading and multiplying are counted as if they did not overlap, which errs against
+// drafts.
+struct Rates {
+  double bytes;
+  double float_flops;
+  double narrow_flops;  // with weights whose input is narrowed too
+  double vector_flops;  // outside the products
+  double launch_seconds;
+  double wait_seconds;
+};
+constexpr Rates kCudaRates{3.5e12, 450e12, 700e12, 20e12, 2.5e-6, 100e-6};
+constexpr Rates kCpuRates{12e9, 100e9, 200e9, 30e9, 0, 0};
+
+class Estimator {
+ public:
+  explicit Estimator(const Schedule& schedule)
+      : plan_(schedule.plan),
+        on_cpu_(schedule.options.device == Device::kCpu),
+        rates_(on_cpu_ ? kCpuRates : kCudaRates) {}
+
+  StepCosts::Pass pass(const Program& program, int number) {
+    pass_ = {};
+    for (const Launch& launch : program.launches) {
+      if (launch.pass != number || launch.rows == RowSet::kLong) continue;
+      pass_.fixed += rates_.launch_seconds;
+      for (const Op& op : launch.ops) std::visit([this](const auto& typed) { add(typed); }, op);
+    }
+    return pass_;
+  }
+
+  double wait() const { return rates_.wait_seconds; }
+
+ private:
+  double reading(int64_t bytes) const { return static_cast<double>(bytes) / rates_.bytes; }
+
+  double multiplying(const Weight& matrix) const {
+    const bool narrow = on_cpu_ ? matrix.quantised() && !is_fp8(matrix.format) : matrix.fp8_input;
+    return 2.0 * matrix.rows * matrix.columns / (narrow ? rates_.narrow_flops : rates_.float_flops);
+  }
+
+  void add(const op::Project& project) {
+    for (const op::Segment& segment : project.segments) {
+      pass_.fixed += reading(plan_.weights[segment.matrix].bytes());
+      pass_.row += multiplying(plan_.weights[segment.matrix]);
+    }
+  }
+
+  void add(const op::DeltaRule& delta) {
+    const Value& state = plan_.values[delta.state];
+    pass_.sequence += reading(2 * state.row_bytes());
+    // A draft's row comes twice: it is replayed once it is accepted.
+    pass_.row += 2 * 6.0 * static_cast<double>(state.width) / rates_.vector_flops;
+  }
+
+  void add(const op::Attend& attend) {
+    const double cached = reading(plan_.values[attend.cache].row_bytes()) / kPageTokens;
+    const double attended = 4.0 * attend.heads * attend.head_size / rates_.float_flops;
+    if (attend.blocks != kNoValue) {
+      pass_.row += static_cast<double>(plan_.values[attend.blocks].width * attend.block) *
+                   (cached + attended);
+    } else {
+      pass_.cached_token += cached;
+      pass_.attended_token += attended;
+    }
+  }
+
+  template <class T>
+  void add(const T& op) {
+    if constexpr (std::is_same_v<T, op::ExpertsUp> || std::is_same_v<T, op::ExpertsDown>) {
+      const Weight& matrix = plan_.weights[op.matrix];
+      pass_.experts = matrix.groups;
+      pass_.chosen = static_cast<int>(plan_.values[op.experts].width);
+      pass_.all_experts += reading(matrix.bytes());
+      pass_.row += pass_.chosen * multiplying(matrix);
+    } else if constexpr (std::is_same_v<T, op::Sample> || std::is_same_v<T, op::Propose>) {
+      constexpr int kTimesRead = 4;
+      pass_.row += reading(kTimesRead * plan_.values[op.logits].row_bytes());
+    }
+  }
+
+  const Plan& plan_;
+  bool on_cpu_;
+  const Rates& rates_;
+  StepCosts::Pass pass_;
+};
+
+}  // namespace
+
+double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
+  return fixed + sequences * (sequence + context * cached_token) +
+         rows * (row + context * attended_token) +
+         all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
+}
+
+StepCosts estimate_costs(const Schedule& schedule) {
+  Estimator estimator(schedule);
+  const Program& program = schedule.programs.front();
+  // The last pass is a whole one; the first starts from what the step has made.
+  return {estimator.pass(program, kNoPass),
+          estimator.pass(program, std::max(schedule.plan.draft_passes - 1, 0)), estimator.wait()};
+}
+
+}  // namespace strait

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "plan/schedule.h"
+
+namespace strait {
+
+// What the parts of a decoding step take, in seconds, for weighing drafts against their cost. They
+// are estimated and not timed, so that a request that runs alone always gets the same steps.
+struct StepCosts {
+  // One run through some layers and a head.
+  struct Pass {
+    double fixed = 0;  // dense weights and launches
+    double sequence = 0;
+    double row = 0;
+    double cached_token = 0;    // of a sequence
+    double attended_token = 0;  // of a row
+    double all_experts = 0;
+    int experts = 1;
+    int chosen = 1;
+
+    // `context` is the mean length of the sequences.
+    double seconds(int sequences, int rows, int context) const;
+  };
+
+  // As these stand, drafts are free, and a step checks as many as it has room for.
+  Pass model{.fixed = 1};
+  Pass draft;
+  double wait = 0;  // for a step's result, in place of working ahead
+};
+
+StepCosts estimate_costs(const Schedule& schedule);
+
+}  // namespace strait

@@ -1,0 +1,196 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "engine/engine.h"
+#include "engine/prompt_lookup.h"
+#include "engine/simulated_engine.h"
+#include "engine/small_models.h"
+#include "model/model.h"
+
+namespace strait {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+using Tokens = std::vector<int32_t>;
+
+constexpr Limits kLimits{.rows = 512,
+                         .sequences = 4,
+                         .outputs = 32,
+                         .drafts = kMaxDrafts,
+                         .context = 1024,
+                         .pages = 64,
+                         .slots = 12};
+constexpr Policy kWithHead{.recurrent = true, .prefix_caching = true, .draft_passes = 3};
+constexpr int kNeverLies = INT32_MAX;
+
+Tokens look_up(const Tokens& tokens, int least_match) {
+  PromptLookup lookup(least_match);
+  lookup.start(static_cast<int>(tokens.size()));
+  Tokens drafts(kMaxDrafts);
+  drafts.resize(lookup.propose(tokens, drafts));
+  return drafts;
+}
+
+TEST(PromptLookup, GuessesAsFarAsTheMatchIsLong) {
+  EXPECT_THAT(look_up({1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 4}, 3), ElementsAre(5, 6, 7));
+  EXPECT_THAT(look_up({1, 2, 3, 4, 5, 6, 7, 9, 2, 3, 4}, 4), IsEmpty());
+  EXPECT_THAT(look_up({8, 1, 2, 1, 2, 1, 2, 1}, 2), ElementsAre(2, 1, 2, 1, 2));
+  EXPECT_THAT(look_up({0}, 1), IsEmpty());
+}
+
+TEST(PromptLookup, PrefersALongMatchToALaterShortOne) {
+  const Tokens passage = text(20);
+  const Tokens tokens = joined(joined(passage, {passage[8], passage[9], 99}),
+                               {passage.begin(), passage.begin() + 10});
+  EXPECT_EQ(look_up(tokens, 2), Tokens(passage.begin() + 10, passage.begin() + 17));
+}
+
+TEST(PromptLookup, KeepsNothingOfTheSequenceBefore) {
+  PromptLookup lookup(2);
+  Tokens drafts(kMaxDrafts);
+  lookup.start(20);
+  EXPECT_GT(lookup.propose(joined(text(10), text(10)), drafts), 0);
+  lookup.start(5);
+  EXPECT_EQ(lookup.propose(text(5), drafts), 0);
+}
+
+TEST(Speculation, RoundsAreQueuedBeforeTheLastOneIsSeen) {
+  SimulatedEngine engine(kLimits, kWithHead, 2);
+  engine.set_lie_period(kNeverLies);
+  engine.run({.prompt = text(10), .max_tokens = 42});
+  ASSERT_EQ(engine.steps().size(), 2 + 40 / 4);
+  for (const Step& step : std::span(engine.steps()).subspan(2)) {
+    EXPECT_THAT(step.tokens,
+                ElementsAre(kLastSampled, proposed_draft(0), proposed_draft(1), proposed_draft(2)));
+  }
+  EXPECT_THAT(engine.scheduler().counts().accepted_at, ElementsAre(10, 10, 10, 0, 0, 0, 0));
+}
+
+TEST(Speculation, TheNextTurnGoesOnFromTheEndOfAReplyWhereverInARoundItFalls) {
+  const Request endless{.prompt = text(50), .max_tokens = 12};
+  const Tokens reply = SimulatedEngine(kLimits, {.recurrent = true}, 1).run(endless).tokens;
+  for (const int32_t end : reply) {
+    SimulatedEngine engine(kLimits, kWithHead, 2);
+    engine.set_lie_period(kNeverLies);
+    const Tokens turn =
+        joined(endless.prompt, engine.run({.prompt = endless.prompt, .end_tokens = {end}}).tokens);
+    EXPECT_EQ(engine.run({.prompt = joined(turn, text(9)), .max_tokens = 1}).cached_tokens,
+              turn.size());
+  }
+}
+
+TEST(Speculation, DraftsGoThroughAFilterWithAMaskEach) {
+  Request request{.prompt = text(10), .max_tokens = 41, .filter = make_test_filter(6)};
+  const Tokens expected = SimulatedEngine(kLimits, {.recurrent = true}, 1).run(request).tokens;
+  request.filter = make_test_filter(6);
+  request.drafts = drafts_from(joined(request.prompt, expected), kNeverLies);
+  SimulatedEngine engine(kLimits, {.recurrent = true}, 2);
+  EXPECT_EQ(engine.run(request).tokens, expected);
+  EXPECT_EQ(engine.steps().size(), 1 + 40 / 8);
+}
+
+TEST(Speculation, TextThatRepeatsIsLookedUpInPlaceOfTheHead) {
+  Policy policy = kWithHead;
+  policy.lookup_match = 12;
+  SimulatedEngine engine(kLimits, policy, 2);
+  engine.run({.prompt = text(10), .max_tokens = 100, .biases = {{5, 10}}});
+  const Step& late = engine.steps().end()[-2];
+  EXPECT_EQ(late.tokens, Tokens(kMaxShortRows, 5));
+  EXPECT_EQ(late.draft_passes, 0);
+}
+
+// Tokens a second over those of plain decoding, by the costs that the scheduler goes by.
+double speed_up(const ModelConfig& config, Device device, int replies, int lie_period) {
+  const EngineOptions options{
+      .max_model_len = 512, .max_num_seqs = replies, .speculation = kDefaultSpeculation};
+  const Plan plan = record_model(config, nullptr, DType::kBF16, kMaxDrafts, {}, 5);
+  const Schedule schedule = fit_schedule(plan, config.context, device, options);
+  const Policy policy = choose_policy(schedule, options);
+  SimulatedEngine engine(schedule.options.limits, policy, 2);
+  engine.set_lie_period(lie_period);
+  const int tokens = replies == 1 ? 400 : 40;
+  for (int i = 0; i < replies; ++i) engine.add({.prompt = text(2, i), .max_tokens = tokens});
+  run_until_idle(EngineView(engine));
+  double seconds = 0;
+  for (const Step& step : engine.steps()) {
+    const StepShape shape = shape_of(step);
+    seconds += policy.costs.model.seconds(shape.sequences(), shape.outputs, 0) +
+               shape.draft_passes * policy.costs.draft.seconds(shape.drafting, shape.drafting, 0);
+  }
+  return tokens * policy.costs.model.seconds(replies, replies, 0) / seconds;
+}
+
+TEST(Speculation, TheDepthFollowsAcceptanceAndLoad) {
+  for (const Device device : {Device::kCuda, Device::kCpu}) {
+    for (const ModelConfig& config : {models::qwen3_6_35b_a3b(), models::qwen3_6_27b()}) {
+      SCOPED_TRACE(config.architecture + (device == Device::kCpu ? " on the CPU" : " on CUDA"));
+      EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/1), 0.97);
+      EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/5), 1.2);
+    }
+  }
+  EXPECT_GT(speed_up(models::qwen3_6_27b(), Device::kCuda, 256, /*lie_period=*/5), 0.97);
+}
+
+// Pearson's statistic for two samples of equal size, in standard deviations above its mean.
+double excess_difference(const std::map<Tokens, std::array<int, 2>>& counts) {
+  double statistic = 0;
+  for (const auto& [tokens, count] : counts) {
+    statistic += std::pow(count[0] - count[1], 2) / (count[0] + count[1]);
+  }
+  const auto freedom = static_cast<double>(counts.size() - 1);
+  return (statistic - freedom) / std::sqrt(2 * freedom);
+}
+
+// The two engines get different seeds, so that only the distributions can agree.
+void expect_the_distribution_of_plain_decoding(Device device) {
+  constexpr int kReplies = 1000;
+  const ModelConfig config = miniature(models::qwen3_5_0_8b());
+  std::map<Tokens, std::array<int, 2>> counts;
+  for (const int side : {0, 1}) {
+    const int drafts = 3 * side;
+    const Limits limits{.rows = 64,
+                        .sequences = 8,
+                        .outputs = 32,
+                        .drafts = drafts,
+                        .context = 64,
+                        .pages = 8,
+                        .slots = 8};
+    Engine engine(make_schedule(record_model(config, nullptr, DType::kBF16, drafts, {}, drafts),
+                                {device, limits}),
+                  nullptr, {.recurrent = true, .draft_passes = drafts}, 2);
+    for (int i = 0; i < kReplies; ++i) {
+      engine.add({.prompt = {3},
+                  .sampling = {.seed = random_bits(side, i),
+                               .temperature = 1,
+                               .top_k = 3,
+                               .token_limit = 4},
+                  .max_tokens = 5});
+    }
+    // These two are the ones that drafts stand for.
+    for (const auto& [id, outcome] : run_until_idle(EngineView(engine))) {
+      ++counts[{outcome.tokens[2], outcome.tokens[3]}][side];
+    }
+    const SchedulerCounts& totals = engine.scheduler().counts();
+    EXPECT_GE(totals.accepted_drafts, side * kReplies / 4);
+    EXPECT_GE(totals.drafts - totals.accepted_drafts, side * kReplies / 4);
+  }
+  EXPECT_GT(counts.size(), 8);
+  EXPECT_LT(excess_difference(counts), 3.5);
+}
+
+TEST(Speculation, KeepsTheDistributionOnTheCpu) {
+  expect_the_distribution_of_plain_decoding(Device::kCpu);
+}
+
+TEST(Speculation, KeepsTheDistributionOnCuda) {
+  if (!probe_device(Device::kCuda)) GTEST_SKIP() << "needs a GPU";
+  expect_the_distribution_of_plain_decoding(Device::kCuda);
+}
+
+}  // namespace
+}  // namespace strait
