@@ -1,6 +1,7 @@
 #include "base/dtype.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace strait {
@@ -21,6 +22,15 @@ void store_each(std::span<const float> values, std::byte* target, Convert conver
     const auto stored = convert(values[i]);
     std::memcpy(target + i * sizeof(stored), &stored, sizeof(stored));
   }
+}
+
+// Without F16C a cast calls a slow routine, and a quantised file has millions of F16 scales.
+float f16_to_float(uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7FFFU;
+  const uint32_t rebias = magnitude < 0x7C00 ? 127 - 15 : 255 - 31;
+  const float value = magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24F
+                                        : std::bit_cast<float>((magnitude << 13) + (rebias << 23));
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(value) | (bits & 0x8000U) << 16);
 }
 
 template <class To>
@@ -46,7 +56,7 @@ void to_floats(DType dtype, const std::byte* source, std::span<float> values) {
     case DType::kBF16:
       return load_each<uint16_t>(source, values, bf16_to_float);
     case DType::kF16:
-      return load_each<_Float16>(source, values, kCast<float>);
+      return load_each<uint16_t>(source, values, f16_to_float);
     case DType::kF32:
       return load_each<float>(source, values, kCast<float>);
     case DType::kI32:
