@@ -2,33 +2,34 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-// The shortest of a few runs.
+// The median of a few runs, as the times that are set against it are.
 template <class Body>
-double best_seconds(Pool& pool, int tasks, const Body& body) {
+double median_seconds(Pool& pool, int tasks, const Body& body) {
   using Clock = std::chrono::steady_clock;
-  constexpr int kRuns = 5;
-  Clock::duration best = Clock::duration::max();
-  for (int run = 0; run < kRuns; ++run) {
+  std::array<Clock::duration, 5> runs;
+  for (Clock::duration& run : runs) {
     const Clock::time_point start = Clock::now();
     pool.run(tasks, body);
-    best = std::min(best, Clock::now() - start);
+    run = Clock::now() - start;
   }
-  return std::chrono::duration<double>(best).count();
+  std::ranges::sort(runs);
+  return std::chrono::duration<double>(runs[runs.size() / 2]).count();
 }
 
 inline double read_rate(Pool& pool, std::span<const std::byte> memory) {
   constexpr size_t kMostBytes = size_t{1} << 30;
   constexpr size_t kStreams = 4;  // one alone would not keep a core's prefetchers busy
+  constexpr int kLead = 2048;
   const int tasks = 16 * pool.threads();
   const size_t lines = std::min(memory.size(), kMostBytes) / kLineBytes / tasks / kStreams;
-  const double seconds = best_seconds(pool, tasks, [&](int task, int) {
+  const double seconds = median_seconds(pool, tasks, [&](int task, int) {
     const std::byte* first = memory.data() + task * kStreams * lines * kLineBytes;
     int sum = 0;
     for (size_t line = 0; line < lines; ++line) {
       HWY_UNROLL(4)
       for (size_t stream = 0; stream < kStreams; ++stream) {
         const std::byte* address = first + (stream * lines + line) * kLineBytes;
-        hwy::Prefetch(address + kStreamLead);
+        hwy::Prefetch(address + kLead);
         sum += static_cast<int>(*address);
       }
     }
@@ -42,7 +43,7 @@ template <class Layout>
 double multiply_rate(Pool& pool) {
   constexpr int kRepeats = 2000;
   const int tasks = 8 * pool.threads();
-  const double seconds = best_seconds(pool, tasks, [](int, int) {
+  const double seconds = median_seconds(pool, tasks, [](int, int) {
     constexpr int kDepth = kBlockDepth / 2;
     HWY_ALIGN const typename Layout::Element panel[kDepth * kPanelWidth] = {};
     HWY_ALIGN const typename Layout::Operand operands[kTileRows * kOperandStride] = {};
@@ -62,7 +63,7 @@ double multiply_rate(Pool& pool) {
 inline double int8_rate(Pool& pool) {
   constexpr int kRepeats = 50000;
   const int tasks = 8 * pool.threads();
-  const double seconds = best_seconds(pool, tasks, [](int, int) { repeat_int8_dots(kRepeats); });
+  const double seconds = median_seconds(pool, tasks, [](int, int) { repeat_int8_dots(kRepeats); });
   return static_cast<double>(repeat_int8_dots(1)) * kRepeats * tasks / seconds;
 }
 
