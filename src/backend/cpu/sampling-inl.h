@@ -1,5 +1,5 @@
-// op::Sample. No filter sorts the vocabulary: vector passes find a floor that few tokens reach, and
-// only those are looked at one by one.
+// op::Sample. No filter sorts the vocabulary: each finds a floor that few tokens reach, and only
+// those are looked at one by one.
 
 namespace strait::cpu::HWY_NAMESPACE {
 
@@ -14,47 +14,84 @@ HWY_INLINE void for_scores_from(const float* scores, int count, float floor, Vis
   }
 }
 
-// The lowest token among those with the highest score.
-HWY_NOINLINE inline int best_token(const float* scores, int count, float top) {
-  int best = count;
-  for_scores_from(scores, count, top, [&](int token) { best = std::min(best, token); });
-  return best < count ? best : 0;  // none, if every score is NaN
-}
+// A row of scores and the highest of each block of them, so that only one pass reads them all.
+class Scores {
+ public:
+  HWY_NOINLINE void summarise(const float* values, int count) {
+    values_ = values;
+    count_ = count;
+    block_ = round_up(ceil_div(count, kMostBlocks), kLanes);
+    for (int i = 0; i < blocks(); ++i) tops_[i] = maximum(values + i * block_, size_of_block(i));
+    top_ = maximum(tops_, blocks());
+  }
+
+  float operator[](int token) const { return values_[token]; }
+  float top() const { return top_; }
+
+  // Lists the tokens that reach `floor`, in order, and returns their number.
+  HWY_NOINLINE int gather(float floor, int32_t* tokens) const {
+    int found = 0;
+    for (int i = 0; i < blocks(); ++i) {
+      if (tops_[i] < floor) continue;
+      for_scores_from(values_ + i * block_, size_of_block(i), floor,
+                      [&](int place) { tokens[found++] = i * block_ + place; });
+    }
+    return found;
+  }
+
+  // Of the tokens that reach `floor`, where the best has 1.
+  double mass(float floor, float temperature) const {
+    double total = 0;
+    for (int i = 0; i < blocks(); ++i) {
+      if (tops_[i] < floor) continue;
+      total +=
+          sum_of_exponentials(values_ + i * block_, size_of_block(i), top_, 1 / temperature, floor);
+    }
+    return total;
+  }
+
+ private:
+  static constexpr int kMostBlocks = 1024;
+
+  int blocks() const { return ceil_div(count_, block_); }
+  int size_of_block(int index) const { return std::min(block_, count_ - index * block_); }
+
+  const float* values_ = nullptr;
+  int count_ = 0;
+  int block_ = 1;
+  float top_ = 0;
+  float tops_[kMostBlocks];
+};
 
 // Draws from one row of logits, with a score and an integer for each token as its scratch.
 class Sampler {
  public:
-  Sampler(const Sampling& sampling, int vocabulary, float* scores, int32_t* candidates)
+  Sampler(const Sampling& sampling, int vocabulary, float* steered, int32_t* candidates)
       : sampling_(sampling),
         count_(std::min(vocabulary, sampling.token_limit)),
-        scores_(scores),
+        steered_(steered),
         candidates_(candidates) {}
 
   // token_at(p) is the sequence's token at each position p up to `position`. `mask` may be null.
   template <class TokenAt>
   int draw(const float* logits, std::span<const TokenBias> biases, const uint32_t* mask,
            int position, TokenAt token_at) {
-    const bool greedy = sampling_.temperature == 0;
-    if (greedy && !sampling_.has_penalties() && biases.empty() && mask == nullptr) {
-      return best_token(logits, count_, maximum(logits, count_));
+    if (sampling_.has_penalties() || !biases.empty() || mask != nullptr) {
+      convert(logits, count_, steered_);
+      for (const TokenBias& bias : biases) {
+        if (bias.token < count_) steered_[bias.token] += bias.bias;
+      }
+      if (sampling_.has_penalties()) penalise(position, token_at);
+      if (mask != nullptr) drop_forbidden(mask);
+      logits = steered_;
     }
-    convert(logits, count_, scores_);
-    for (const TokenBias& bias : biases) {
-      if (bias.token < count_) scores_[bias.token] += bias.bias;
-    }
-    if (sampling_.has_penalties()) penalise(position, token_at);
-    if (mask != nullptr) drop_forbidden(mask);
-    if (greedy) return best_token(scores_, count_, maximum(scores_, count_));
+    scores_.summarise(logits, count_);
 
-    const float unscaled_top = maximum(scores_, count_);
-    top_ = unscaled_top / sampling_.temperature;
-    // A temperature so small that the scores overflow leaves only the best token.
-    if (!std::isfinite(top_)) return best_token(scores_, count_, unscaled_top);
-    for (int i = 0; i < count_; i += kLanes) {
-      const Vector scores = load(scores_ + i, count_ - i);
-      store(hn::Div(scores, splat(sampling_.temperature)), scores_ + i, count_ - i);
+    // A temperature so small that the scores overflow leaves only the best token, as zero does.
+    if (!std::isfinite(scores_.top() * (1 / sampling_.temperature))) {
+      return gather(scores_.top()) > 0 ? candidates_[0] : 0;  // none, if every score is NaN
     }
-    float floor = sampling_.min_p > 0 ? top_ + std::log(sampling_.min_p) : -kInfinity;
+    float floor = sampling_.min_p > 0 ? below_top(-std::log(sampling_.min_p)) : -kInfinity;
     if (sampling_.top_k > 0 && sampling_.top_k < count_) floor = std::max(floor, top_k_floor());
     if (sampling_.top_p < 1) floor = top_p_floor(floor);
     return highest_with_noise(floor, position);
@@ -67,9 +104,9 @@ class Sampler {
     const auto lane_bits = hn::Shl(hn::Set(words, 1), hn::Iota(words, 0));
     for (int i = 0; i < count_; i += kLanes) {
       const auto allowed = hn::TestBit(hn::Set(words, mask[i / 32] >> i % 32), lane_bits);
-      store(hn::IfThenElse(hn::RebindMask(kFloats, allowed), load(scores_ + i, count_ - i),
+      store(hn::IfThenElse(hn::RebindMask(kFloats, allowed), load(steered_ + i, count_ - i),
                            splat(-kInfinity)),
-            scores_ + i, count_ - i);
+            steered_ + i, count_ - i);
     }
   }
 
@@ -82,15 +119,18 @@ class Sampler {
     for (int p = 0; p <= position; ++p) {
       const int token = token_at(p);
       if (token >= count_ || in_reply[token] == kDone) continue;
-      scores_[token] = sampling_.penalise(scores_[token], std::exchange(in_reply[token], kDone));
+      steered_[token] = sampling_.penalise(steered_[token], std::exchange(in_reply[token], kDone));
     }
   }
 
-  HWY_NOINLINE int gather(float floor) {
-    int found = 0;
-    for_scores_from(scores_, count_, floor, [&](int token) { candidates_[found++] = token; });
-    return found;
+  // The score of a token that is exp(distance) times less likely than the best.
+  float below_top(float distance) const {
+    return scores_.top() - std::max(distance, 0.0F) * sampling_.temperature;
   }
+  float relative(int token) const {
+    return (scores_[token] - scores_.top()) / sampling_.temperature;
+  }
+  int gather(float floor) { return scores_.gather(floor, candidates_); }
 
   // Leaves the best of the candidates from `first` to `end` before `middle`.
   void partition(int first, int middle, int end) {
@@ -102,7 +142,7 @@ class Sampler {
     constexpr int kWidestReach = 64;
     int found = 0;
     for (int reach = 1; found < sampling_.top_k && reach <= kWidestReach; reach *= 2) {
-      found = gather(top_ - static_cast<float>(reach));
+      found = gather(below_top(static_cast<float>(reach)));
     }
     // Tokens further down than that can neither win nor add to the others' mass.
     if (found < sampling_.top_k) return -kInfinity;
@@ -112,16 +152,17 @@ class Sampler {
 
   // The score of the token at which the best ones' mass reaches top_p, found by halving.
   float top_p_floor(float floor) {
-    double needed = double{sampling_.top_p} * sum_of_exponentials(scores_, count_, top_, floor);
+    double needed = sampling_.top_p * scores_.mass(floor, sampling_.temperature);
     // All tokens below this one together have less mass than top-p drops.
-    const float negligible = top_ + std::log((1 - sampling_.top_p) / static_cast<float>(count_));
+    const float negligible =
+        below_top(std::log(static_cast<float>(count_) / (1 - sampling_.top_p)));
     int first = 0;
-    int end = gather(std::min(std::max(floor, negligible), top_));
+    int end = gather(std::max(floor, negligible));
     while (end - first > 1) {
       const int middle = std::midpoint(first, end);
       partition(first, middle, end);
       double mass = 0;
-      for (int i = first; i < middle; ++i) mass += std::exp(scores_[candidates_[i]] - top_);
+      for (int i = first; i < middle; ++i) mass += std::exp(relative(candidates_[i]));
       if (mass >= needed) {
         end = middle;
       } else {
@@ -139,12 +180,13 @@ class Sampler {
     constexpr float kUsualUnit = 0.99F;
     constexpr float kUsualNoise = 4.7F;
     const uint64_t stream = random_bits(sampling_.seed, position);
-    const int found = gather(std::min(std::max(floor, top_ - kNoiseRange), top_));
+    const int found = gather(std::max(floor, below_top(kNoiseRange)));
     int winner = 0;
     float best = -kInfinity;
     for (const int token : std::span(candidates_, found)) {
-      if (scores_[token] + kUsualNoise < best && random_unit(stream, token) < kUsualUnit) continue;
-      const float noisy = scores_[token] + sampling_.gumbel_noise(position, token);
+      const float score = scores_[token] / sampling_.temperature;
+      if (score + kUsualNoise < best && random_unit(stream, token) < kUsualUnit) continue;
+      const float noisy = score + sampling_.gumbel_noise(position, token);
       if (noisy > best) {
         best = noisy;
         winner = token;
@@ -155,9 +197,9 @@ class Sampler {
 
   const Sampling& sampling_;
   int count_;
-  float* scores_;
+  float* steered_;
   int32_t* candidates_;
-  float top_ = 0;
+  Scores scores_;  // the logits or `steered_`, not yet divided by the temperature
 };
 
 // Fills `likeliest` with tokens and their logits. Few tokens beat the last of those found so far.

@@ -158,9 +158,9 @@ HWY_NOINLINE float sum_of_squares(const T* values, int64_t count) {
   return sum_of_lanes(sums);
 }
 
-// Of exp(value - top), over the values that reach `floor`.
+// Of exp((value - top) * factor), over the values that reach `floor`.
 template <class T>
-HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top,
+HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top, float factor = 1,
                                        float floor = -kInfinity) {
   // Lanes are emptied now and then, lest a vocabulary's small terms vanish beside a large sum.
   constexpr int64_t kBatch = 1024;
@@ -169,9 +169,8 @@ HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top
     Vector sums = zeros();
     for (int64_t i = first; i < std::min(count, first + kBatch); i += kLanes) {
       const Vector x = mask_past(load(values + i, count - i), count - i);
-      const auto below = hn::Lt(x, splat(floor));
-      if (hn::AllTrue(kFloats, below)) continue;
-      sums = hn::Add(sums, hn::IfThenZeroElse(below, hn::Exp(kFloats, hn::Sub(x, splat(top)))));
+      const Vector term = hn::Exp(kFloats, hn::Mul(hn::Sub(x, splat(top)), splat(factor)));
+      sums = hn::Add(sums, hn::IfThenZeroElse(hn::Lt(x, splat(floor)), term));
     }
     total += sum_of_lanes(sums);
   }
@@ -180,9 +179,9 @@ HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top
 
 HWY_INLINE float maximum(const float* values, int64_t count) {
   Vector tops = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    tops = hn::Max(tops, mask_past(load(values + i, count - i), count - i));
-  }
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) tops = hn::Max(tops, load(values + i));
+  if (i < count) tops = hn::Max(tops, mask_past(load_tail(values + i, count - i), count - i));
   return hn::ReduceMax(kFloats, tops);
 }
 
