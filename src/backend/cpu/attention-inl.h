@@ -18,6 +18,7 @@ class Attention {
         size_(op_.head_size),
         group_(op_.heads / op_.kv_heads),
         stride_(attention_sum_stride(size_)),
+        score_factor_(restoring(op_.scales.key) / std::sqrt(static_cast<float>(size_))),
         q_(context.table<T>(op_.q)),
         cache_(context, op_),
         chosen_(context.table<int32_t>(op_.blocks)),
@@ -190,7 +191,9 @@ class Attention {
     auto* weights = reinterpret_cast<Operand*>(operands_[thread]);
     Operand* staged = weights + queries.count * kOperandStride;
     float* scores = sums_[thread];
+    int lengths[kBlockRows];
     for (int i = 0; i < queries.count; ++i) {
+      lengths[i] = attended(position_of(queries, i));
       stage_row<Layout>(head_of(q_, queries, i), size_, queries.count, i, staged);
       std::fill_n(sums + i * stride_, stride_, 0.0F);
       top_of(sums + i * stride_) = std::numeric_limits<float>::lowest();
@@ -206,7 +209,7 @@ class Attention {
       const int tokens = std::min(kPageTokens, length - index * kPageTokens);
       score(queries, page, next, tokens, staged, scores);
       for (int i = 0; i < queries.count; ++i) {
-        const int visible = attended(position_of(queries, i)) - index * kPageTokens;
+        const int visible = lengths[i] - index * kPageTokens;
         weigh(scores + i * kPageTokens, visible, sums + i * stride_, weights + i * kOperandStride);
       }
       for (int element = 0; element < size_; element += kPanelWidth) {
@@ -246,17 +249,30 @@ class Attention {
   }
 
   // Turns one query's scores on a page into softmax weights, and rescales its sums to match.
-  void weigh(const float* scores, int visible, float* sums, Operand* weights) const {
-    const float factor = restoring(op_.scales.key) / std::sqrt(static_cast<float>(size_));
-    const float page_top = maximum(scores, std::min(visible, kPageTokens)) * factor;
-    if (page_top > top_of(sums)) raise_top(sums, page_top);
+  HWY_INLINE void weigh(const float* scores, int visible, float* sums, Operand* weights) const {
+    constexpr int kVectors = kPageTokens / kLanes;
+    Vector scaled[kVectors];
+    Vector tops = splat(-kInfinity);
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      scaled[v] = hn::Mul(load(scores + v * kLanes), splat(score_factor_));
+      if (HWY_UNLIKELY(visible < kPageTokens))
+        scaled[v] = mask_past(scaled[v], visible - v * kLanes);
+      tops = hn::Max(tops, scaled[v]);
+    }
+    if (!hn::AllFalse(kFloats, hn::Gt(tops, splat(top_of(sums))))) {
+      raise_top(sums, hn::ReduceMax(kFloats, tops));
+    }
     const Vector top = splat(top_of(sums));
     Vector total = zeros();
-    for (int token = 0; token < kPageTokens; token += kLanes) {
-      const Vector score = hn::MulSub(load(scores + token), splat(factor), top);
-      const Vector weight = rounded<Operand>(hn::Exp(kFloats, mask_past(score, visible - token)));
-      store(weight, weights + token);
-      total = hn::Add(total, weight);
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) {
+      const Vector x = hn::Sub(scaled[v], top);
+      // The fast one is within 7e-6, which is 500 times finer than bf16.
+      const Vector weight =
+          std::is_same_v<T, BF16> ? hn::FastExpMinusOrZero(kFloats, x) : hn::Exp(kFloats, x);
+      store(weight, weights + v * kLanes);
+      total = hn::Add(total, rounded<Operand>(weight));
     }
     total_of(sums) += sum_of_lanes(total);
   }
@@ -298,6 +314,7 @@ class Attention {
   int size_;
   int group_;
   int stride_;
+  float score_factor_;
   Table<T> q_;
   KvPages<Cached> cache_;
   Table<int32_t> chosen_;  // false if attention is dense

@@ -30,34 +30,51 @@ struct Band {
     return {hn::MulAdd(a.low, splat(b), sum.low), hn::MulAdd(a.high, splat(b), sum.high)};
   }
 
+  static HWY_INLINE BandVectors add(BandVectors a, BandVectors b) {
+    return {hn::Add(a.low, b.low), hn::Add(a.high, b.high)};
+  }
+
+  // Calls body(key, key % 2). Even and odd keys have their own sums, lest each wait for the last.
+  template <class Body>
+  HWY_INLINE void for_keys(Body body) const {
+    int64_t i = 0;
+    for (; i + 2 <= keys; i += 2) {
+      body(i, 0);
+      body(i + 1, 1);
+    }
+    if (i < keys) body(i, 0);
+  }
+
   // S'k
   HWY_INLINE BandVectors recall(const float* state, const float* k) const {
-    BandVectors sum{zeros(), zeros()};
-    for (int i = 0; i < keys; ++i) sum = multiply_add(get(state + i * width()), k[i], sum);
-    return sum;
+    BandVectors sums[2] = {{zeros(), zeros()}, {zeros(), zeros()}};
+    for_keys([&](int64_t i, int odd)
+                 HWY_ATTR { sums[odd] = multiply_add(get(state + i * width()), k[i], sums[odd]); });
+    return add(sums[0], sums[1]);
   }
 
   // Takes in one row, whose value it replaces with the output. `recalled` is S'k for this row
-  // before the call and for `next_k` after it, so each row makes one pass over the state.
+  // before the call and for `next_k` after it, so each row makes one pass over the state. The last
+  // row prefetches the next band.
+  template <bool kLast>
   HWY_INLINE void update(const float* from, float* to, const float* q, const float* k,
                          const float* next_k, float decay, float beta, float* value,
-                         BandVectors& recalled, const float* upcoming) const {
+                         BandVectors& recalled, const float* next_band) const {
     const BandVectors error = multiply_add(recalled, -decay, get(value));
     const BandVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
-    BandVectors out{zeros(), zeros()};
-    recalled = out;
-    for (int i = 0; i < keys; ++i) {
-      for (int line = 0; line < kBandColumns; line += kLineBytes / sizeof(float)) {
-        hwy::Prefetch(upcoming + i * width() + line);
-      }
+    BandVectors outs[2] = {{zeros(), zeros()}, {zeros(), zeros()}};
+    BandVectors recalls[2] = {outs[0], outs[0]};
+    for_keys([&](int64_t i, int odd) HWY_ATTR {
+      if (kLast) prefetch(next_band + i * width(), kBandColumns);
       const BandVectors old = get(from + i * width());
       const BandVectors state = multiply_add(
           delta, k[i], {hn::Mul(old.low, splat(decay)), hn::Mul(old.high, splat(decay))});
       put(state, to + i * width());
-      out = multiply_add(state, q[i], out);
-      recalled = multiply_add(state, next_k[i], recalled);
-    }
-    put(out, value);
+      outs[odd] = multiply_add(state, q[i], outs[odd]);
+      if (!kLast) recalls[odd] = multiply_add(state, next_k[i], recalls[odd]);
+    });
+    recalled = add(recalls[0], recalls[1]);
+    put(add(outs[0], outs[1]), value);
   }
 };
 
@@ -82,9 +99,14 @@ HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, f
   const float* from = state;
   for (int row = 0; row < rows.count; ++row) {
     float* to = row < rows.first_draft ? state : draft_state;
-    const bool last = row + 1 == rows.count;
-    band.update(from, to, rows.q[row], rows.k[row], rows.k[last ? row : row + 1], rows.decays[row],
-                rows.betas[row], rows.v[row] + column, recalled, last ? state + size : to);
+    if (row + 1 < rows.count) {
+      band.template update<false>(from, to, rows.q[row], rows.k[row], rows.k[row + 1],
+                                  rows.decays[row], rows.betas[row], rows.v[row] + column, recalled,
+                                  nullptr);
+    } else {
+      band.template update<true>(from, to, rows.q[row], rows.k[row], nullptr, rows.decays[row],
+                                 rows.betas[row], rows.v[row] + column, recalled, state + size);
+    }
     if (float* saved = rows.saved_states[row]) convert(to, size, saved + offset_in_slot);
     from = to;
   }
@@ -139,6 +161,9 @@ class GdnTask {
   int v_channel(int head) const { return 2 * shape_.keys() + head * shape_.value_size; }
   int row_at(int position) const { return sequence_.first_row + position - sequence_.position; }
 
+  // For the prefetches: a head's rows lie too far apart for the hardware to see them coming.
+  bool has_row(int position) const { return position < sequence_.position + sequence_.rows; }
+
   void advance(int first, int count) const {
     const int key_size = shape_.key_size;
     const int value_size = shape_.value_size;
@@ -172,7 +197,10 @@ class GdnTask {
       prepare_gates(first, head, rows);
       advance_head(rows, head, first == 0);
       for (int row = std::max(sequence_.position - first, 0); row < count; ++row) {
-        convert(rows.v[row], value_size, out[row_at(first + row)] + head * value_size);
+        T* target = out[row_at(first + row)] + head * value_size;
+        convert(rows.v[row], value_size, target);
+        if (has_row(first + row + kDeltaRows))
+          prefetch(target + kDeltaRows * out.stride, value_size);
       }
     }
   }
@@ -220,22 +248,23 @@ class GdnTask {
     for (int row = 0; row < count + tap_count - 1; ++row) {
       const int position = first - (tap_count - 1) + row;
       const T* x = position < 0 ? nullptr : x_[position] + channel;
+      if (has_row(position + kDeltaRows)) prefetch(x_[position + kDeltaRows] + channel, out.width);
       for (int i = 0; i < out.width; i += kLanes) {
         store(x == nullptr ? zeros() : load(x + i, out.width - i), out[row] + i);
       }
     }
-    for (int row = 0; row < count; ++row) {
-      for (int i = 0; i < out.width; i += kLanes) {
+    // Short loops over independent rows keep many vectors in flight.
+    for (int i = 0; i < out.width; i += kLanes) {
+      for (int row = 0; row < count; ++row) {
         Vector sum = zeros();
+        HWY_UNROLL(4)
         for (int tap = 0; tap < tap_count; ++tap) {
           sum = hn::MulAdd(load(taps[tap] + i), load(out[row + tap] + i), sum);
         }
         store(sum, out[row] + i);
       }
-      // Apart, the two loops are short enough for several vectors to be in flight.
-      for (int i = 0; i < out.width; i += kLanes)
-        store(rounded<T>(silu(load(out[row] + i))), out[row] + i);
     }
+    for (float* x = out[0]; x < out[count]; x += kLanes) store(rounded<T>(silu(load(x))), x);
   }
 
   void prepare_gates(int first, int head, DeltaRows& rows) const {

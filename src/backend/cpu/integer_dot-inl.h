@@ -141,48 +141,66 @@ struct InputStep {
   }
 };
 
-// Each block becomes whole multiples of a 127th of its largest magnitude.
+inline constexpr int kHalfTerms = kStepTerms / 2;
+
+// Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+HWY_INLINE Ints magnitudes_of_half(const BF16* x, int left) {
+  Ints tops = hn::BitCast(kInts, splat(1e-30F));
+  HWY_UNROLL(4)
+  for (int i = 0; i < kHalfTerms; i += kLanes) {
+    tops = hn::Max(tops, hn::BitCast(kInts, hn::Abs(load(x + i, left - i))));
+  }
+  return tops;
+}
+
+// Returns the codes' sums, lane by lane.
+HWY_INLINE Ints round_half(const BF16* x, int left, float factor, int8_t* target) {
+  constexpr hn::Rebind<int8_t, Floats> kCodes;
+  Ints sums = hn::Zero(kInts);
+  HWY_UNROLL(4)
+  for (int i = 0; i < kHalfTerms; i += kLanes) {
+    const Ints codes = hn::NearestInt(hn::Mul(load(x + i, left - i), splat(factor)));
+    hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, target + i);
+    sums = hn::Add(sums, codes);
+  }
+  return sums;
+}
+
+// Each block becomes whole multiples of a 127th of its largest magnitude. In one loop a step would
+// be too long a chain for the processor to overlap with the next.
 inline void round_input(const void* source, int count, int block, Int8Row target) {
-  constexpr int kHalf = kStepTerms / 2;
-  constexpr int kVectors = kHalf / kLanes;
   const auto* x = static_cast<const BF16*>(source);
-  for (int first = 0; first < count; first += kStepTerms) {
-    Vector values[2][kVectors];
-    int32_t tops[2];
+  const int steps = ceil_div(count, kStepTerms);
+  for (int step = 0, at = 0; step < steps; ++step, at += kStepTerms) {
+    const Ints first = magnitudes_of_half(x + at, count - at);
+    const Ints second = magnitudes_of_half(x + at + kHalfTerms, count - at - kHalfTerms);
+    float* tops = target.scales[step].half_scales;
+    const auto top_of = [](Ints lanes)
+                            HWY_ATTR { return std::bit_cast<float>(hn::ReduceMax(kInts, lanes)); };
+    tops[0] = top_of(block == kStepTerms ? hn::Max(first, second) : first);
+    tops[1] = block == kStepTerms ? tops[0] : top_of(second);
+  }
+  for (int step = 0, at = 0; step < steps; ++step) {
+    InputScales& scales = target.scales[step];
+    Ints sums = hn::Zero(kInts);  // the first half's in the upper 16 bits
     HWY_UNROLL(2)
-    for (int half = 0; half < 2; ++half) {
-      // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
-      Ints top = hn::BitCast(kInts, splat(1e-30F));
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) {
-        const int column = first + half * kHalf + v * kLanes;
-        values[half][v] = load(x + column, count - column);
-        top = hn::Max(top, hn::BitCast(kInts, hn::Abs(values[half][v])));
-      }
-      tops[half] = hn::ReduceMax(kInts, top);
+    for (int half = 0; half < 2; ++half, at += kHalfTerms) {
+      const float factor = 127 / scales.half_scales[half];
+      sums = hn::Add(hn::ShiftLeft<16>(sums),
+                     round_half(x + at, count - at, factor, target.codes + at));
     }
-    if (block == kStepTerms) tops[0] = tops[1] = std::max(tops[0], tops[1]);
-    InputScales scales;
+    scales.start = hn::ReduceSum(kInts, sums);
+  }
+  for (InputScales& scales : std::span(target.scales, steps)) {
+    const int sums[2] = {((scales.start >> 15) + 1) >> 1, static_cast<int16_t>(scales.start)};
     HWY_UNROLL(2)
     for (int half = 0; half < 2; ++half) {
-      const auto top = std::bit_cast<float>(tops[half]);
-      Ints sum = hn::Zero(kInts);
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) {
-        constexpr hn::Rebind<int8_t, Floats> kCodes;
-        const Ints codes = hn::NearestInt(hn::Mul(values[half][v], splat(127 / top)));
-        hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes,
-                   target.codes + first + half * kHalf + v * kLanes);
-        sum = hn::Add(sum, codes);
-      }
-      scales.half_scales[half] = top / 127;
-      const int total = hn::ReduceSum(kInts, sum);
-      scales.half_sums[half] = top / 127 * static_cast<float>(total);
-      scales.half_starts[half] = -kCentre * total;
+      scales.half_scales[half] /= 127;
+      scales.half_sums[half] = scales.half_scales[half] * static_cast<float>(sums[half]);
+      scales.half_starts[half] = -kCentre * sums[half];
     }
     scales.sum = scales.half_sums[0] + scales.half_sums[1];
     scales.start = scales.half_starts[0] + scales.half_starts[1];
-    target.scales[first / kStepTerms] = scales;
   }
 }
 
