@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 #include <span>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
@@ -84,12 +85,33 @@ size_t probe(const std::vector<Slot>& slots, Slot empty, size_t hash, Matches ma
 
 }  // namespace
 
-// By token, the lowest rank at which it joins what lies beyond a character's edge.
+// By part of a character, and then by kind of byte, the lowest rank at which it joins what lies
+// beyond the character's edge.
 struct Bpe::EarliestMerges {
-  explicit EarliestMerges(size_t tokens)
-      : after_ascii(tokens, kNoRank), after_other(tokens, kNoRank), before_any(tokens, kNoRank) {}
+  class Side {
+   public:
+    void note(int32_t token, char neighbour, uint32_t rank) {
+      const auto [entry, is_new] = ranks_.try_emplace(token);
+      if (is_new) entry->second.fill(kNoRank);
+      uint32_t& earliest = entry->second[kind_of(neighbour)];
+      earliest = std::min(earliest, rank);
+    }
 
-  std::vector<uint32_t> after_ascii, after_other, before_any;
+    // The kinds that the token joins at this rank or sooner.
+    uint32_t joined_by(int32_t token, uint32_t rank) const {
+      const auto entry = ranks_.find(token);
+      uint32_t kinds = 0;
+      for (int kind = 0; entry != ranks_.end() && kind < kByteKinds; ++kind) {
+        kinds |= uint32_t{entry->second[kind] <= rank} << kind;
+      }
+      return kinds;
+    }
+
+   private:
+    std::unordered_map<int32_t, std::array<uint32_t, kByteKinds>> ranks_;
+  };
+
+  Side after, before;
 };
 
 Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges)
@@ -121,7 +143,7 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
   has_all_bytes_ = std::ranges::count(byte_ids_, kNone) == 0;
 
   merged_ids_.reserve(merges.size());
-  EarliestMerges earliest(tokens.size());
+  EarliestMerges earliest;
   std::string joined;
   for (const std::string_view text : merges) {
     const size_t space = text.find(' ');
@@ -144,10 +166,9 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
     if (left < kLowIds && right < kLowIds) low_ranks_[left * kLowIds + right] = rank;
     merged_ids_.push_back(merged);
     if (is_continuation_byte(both[cut])) continue;
-    uint32_t& after =
-        (is_ascii(both[cut - 1]) ? earliest.after_ascii : earliest.after_other)[right];
-    after = std::min(after, rank);
-    earliest.before_any[left] = std::min(earliest.before_any[left], rank);
+    if (!is_ascii(both[cut]) && both.size() - cut <= 3)
+      earliest.after.note(right, both[cut - 1], rank);
+    if (!is_ascii(both[cut - 1]) && cut <= 3) earliest.before.note(left, both[cut], rank);
   }
   for (int32_t id = 0; id < size(); ++id) {
     const std::string_view text = bytes(id);
@@ -163,18 +184,19 @@ Bpe::Character Bpe::analyse_character(std::string_view text, const EarliestMerge
   std::vector<int32_t> symbols;
   for (const unsigned char byte : text) symbols.push_back(byte_ids_[byte]);
   if (std::ranges::count(symbols, kNone) > 0) return {};
-  bool after_ascii = true;
-  bool after_other = true;
+  Character character{};
+  character.safe_after = character.safe_before = (1U << kByteKinds) - 1;
   for (uint32_t latest = 0;;) {
     size_t at = 0;
     if (symbols.size() > 1) {
       at = symbols.size() == 3 && rank(symbols[1], symbols[2]) < rank(symbols[0], symbols[1]);
       latest = std::max(latest, rank(symbols[at], symbols[at + 1]));
     }
-    if (earliest.before_any[symbols.back()] <= latest) return {};
-    after_ascii &= earliest.after_ascii[symbols.front()] > latest;
-    after_other &= earliest.after_other[symbols.front()] > latest;
-    if (symbols.size() == 1) return {symbols[0], after_ascii, after_other};
+    if (latest == kNoRank) return {};
+    character.safe_after &= ~earliest.after.joined_by(symbols.front(), latest);
+    character.safe_before &= ~earliest.before.joined_by(symbols.back(), latest);
+    character.id = symbols[0];
+    if (symbols.size() == 1) return character;
     symbols[at] = merged_ids_[rank(symbols[at], symbols[at + 1])];
     symbols.erase(symbols.begin() + at + 1);
   }
@@ -239,8 +261,12 @@ int32_t Bpe::first_symbols(std::string_view piece, Symbol* symbols) const {
       const CodePoint point = code_point_at(piece, at);
       const Character whole =
           point.length < 4 && point.value > 0 ? characters_[point.value] : Character();
-      if (at > 0 && is_ascii(piece[at - 1]) ? whole.after_ascii : whole.after_other) {
-        id = whole.id;
+      // At an end of the piece any kind will do, as long as the character is a token.
+      const size_t end = at + point.length;
+      const bool safe_after = at == 0 || (whole.safe_after >> kind_of(piece[at - 1]) & 1) != 0;
+      const uint32_t next_kinds = end == piece.size() ? ~0U : 1U << kind_of(piece[end]);
+      if (safe_after && (whole.safe_before & next_kinds) != 0) {
+        id = static_cast<int32_t>(whole.id);
         length = point.length;
       }
     }

@@ -31,12 +31,15 @@ class Bpe {
 
  private:
   // A character of two or three bytes that is sure to become one token before any part of it joins
-  // a neighbour, so that merging may start from that token. Whether it is sure depends on whether
-  // the byte before it is ASCII.
+  // a neighbour, so that merging may start from that token. Each mask has a bit for each kind of
+  // byte that may stand on that side of it.
+  static constexpr int kByteKinds = 21;
   struct Character {
-    int32_t id : 30 = kNone;
-    bool after_ascii : 1 = false, after_other : 1 = false;
+    uint64_t id : 64 - 2 * kByteKinds;
+    uint64_t safe_after : kByteKinds;
+    uint64_t safe_before : kByteKinds;
   };
+  static int kind_of(uint8_t byte) { return byte < 0x80 ? 0 : 1 + byte % (kByteKinds - 1); }
   struct EarliestMerges;
   struct Symbol {
     int32_t id, previous, next;
