@@ -1,5 +1,5 @@
-// FP8 times f32 operands. The codes become F16 in a buffer, which is then multiplied as F16 weights
-// are: x86 widens F16 twice as fast from memory as from a register.
+// FP8 times staged operands. The codes become F16 or BF16 in a buffer, which is then multiplied as
+// such weights are: x86 widens F16 twice as fast from memory as from a register.
 
 namespace strait::cpu::HWY_NAMESPACE {
 
@@ -14,6 +14,27 @@ HWY_INLINE void widen_fp8_line(const std::byte* line, F16* HWY_RESTRICT target) 
     hn::Store(fp8_as_f16(kWords, hn::ShiftRight<1>(pairs)), kWords, halves + kQuadBytes / 2 + i);
   }
 }
+
+// The same numbers, as pairs.
+HWY_INLINE void widen_fp8_line(const std::byte* line, BF16* HWY_RESTRICT target) {
+  HWY_ALIGN F16 halves[kQuadBytes];
+  widen_fp8_line(line, halves);
+  constexpr hn::RebindToUnsigned<Floats> kWords;
+  HWY_UNROLL(2)
+  for (int first = 0; first < kQuadBytes; first += 2 * kStripWidth) {
+    for (int row = 0; row < kStripWidth; row += kLanes) {
+      const auto even = hn::BitCast(kWords, load(halves + first + row));
+      const auto odd = hn::BitCast(kWords, load(halves + first + kStripWidth + row));
+      hn::Store(hn::BitCast(Pairs(), hn::Or(hn::ShiftRight<16>(even), odd)), Pairs(),
+                target + first + 2 * row);
+    }
+  }
+}
+
+// What the tiles take FP8 as, under activations of type T: BF16 if it has dot products.
+template <class T>
+using WidenedFp8 =
+    std::conditional_t<std::is_same_v<typename LayoutFor<T, BF16>::Operand, BF16>, BF16, F16>;
 
 // The terms that are summed before they are scaled: a block, for the format that has them.
 inline constexpr int kFp8Terms = layout_of(Format::kFp8Block).block;
@@ -90,11 +111,13 @@ HWY_NOINLINE inline void multiply_fp8_row(const Strips& strips, const float* ope
 }
 
 // A panel times any number of rows.
-inline void multiply_fp8(Format format, int first_term, const Tile& tile, int rows, float* buffer) {
+template <class Half>
+void multiply_fp8(Format format, int first_term, const Tile& tile, int rows, float* buffer) {
+  using Layout = LayoutFor<BF16, Half>;
   constexpr int kSums = kBlockRows * kPanelWidth;
-  static_assert(kSums * sizeof(float) + kPanelStrips * kFp8Bytes * sizeof(F16) <=
+  static_assert(kSums * sizeof(float) + kPanelStrips * kFp8Bytes * sizeof(Half) <=
                 kWeightTileFloats * sizeof(float));
-  auto* halves = reinterpret_cast<F16*>(buffer + kSums);
+  auto* halves = reinterpret_cast<Half*>(buffer + kSums);
   const CodedStrip places{layout_of(format)};
   const auto* panel = static_cast<const std::byte*>(tile.weights);
   for (int term = 0; term < tile.depth; term += kFp8Terms) {
@@ -105,19 +128,19 @@ inline void multiply_fp8(Format format, int first_term, const Tile& tile, int ro
       HWY_UNROLL(2)
       for (int strip = 0; strip < kPanelStrips; ++strip) {
         const std::byte* line = codes + strip * tile.strip_bytes + first;
-        hwy::Prefetch(line + kFp8Bytes);
+        hwy::Prefetch(line + 2 * kFp8Bytes);
         widen_fp8_line(line, halves + strip * kFp8Bytes + first);
       }
     }
-    multiply_rows<PlainLayout<F16>>({.weights = halves,
-                                     .strip_bytes = kFp8Bytes * sizeof(F16),
-                                     .term_bytes = kStripWidth * sizeof(F16),
-                                     .columns = kPanelWidth,
-                                     .depth = depth,
-                                     .operands = static_cast<const float*>(tile.operands) + term,
-                                     .sums = buffer,
-                                     .sum_stride = kPanelWidth},
-                                    rows);
+    multiply_rows<Layout>({.weights = halves,
+                           .strip_bytes = kFp8Bytes * sizeof(Half),
+                           .term_bytes = kStripWidth * sizeof(Half),
+                           .columns = kPanelWidth,
+                           .depth = depth,
+                           .operands = static_cast<const Layout::Operand*>(tile.operands) + term,
+                           .sums = buffer,
+                           .sum_stride = kPanelWidth},
+                          rows);
     const std::byte* block = panel + places.block_at(step);
     for (int column = 0; column < kPanelWidth; column += kLanes) {
       const Vector scale =

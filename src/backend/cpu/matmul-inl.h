@@ -64,8 +64,8 @@ class ProductTask {
   ProductTask(const Product<T>& product, int block, int first_column, int columns, float* operands,
               float* sums, float* unpacked)
       : product_(product),
-        multiplier_(Multiplier<T>::of(product.matrix.dtype)),
         block_(product.block(block)),
+        multiplier_(Multiplier<T>::of(tile_dtype())),
         first_column_(first_column),
         columns_(columns),
         operands_(operands),
@@ -104,6 +104,18 @@ class ProductTask {
   }
 
  private:
+  // Its sums have another order than the tiles', which f32's results must not depend on.
+  bool takes_fp8_row() const {
+    const int depth = product_.matrix.depth;
+    return std::is_same_v<T, BF16> && block_.rows == 1 && depth <= staged_depth(1) &&
+           depth % kFp8Terms == 0;
+  }
+
+  DType tile_dtype() const {
+    const bool widened = is_fp8(product_.matrix.format) && !takes_fp8_row();
+    return widened ? kDType<WidenedFp8<T>> : product_.matrix.dtype;
+  }
+
   void stage(int first, int end) {
     const int terms = std::min<int>(end, product_.x.width) - first;
     const auto source = [&](int row) {
@@ -163,11 +175,9 @@ class ProductTask {
       return integer_kernels(matrix.format)
           .multiply({strips, {rows, rows + block_.rows}, sums, unpacked_});
     }
-    // Its sums have another order than the tiles', which f32's results must not depend on.
-    const bool row_kernel = std::is_same_v<T, BF16> && block_.rows == 1 &&
-                            end - first == matrix.depth && matrix.depth % kFp8Terms == 0;
-    if (row_kernel) return multiply_fp8_row(strips, operands_, sums, unpacked_);
-    multiply_staged(strips, first, end, block_.rows, operands_, sums, unpacked_);
+    if (takes_fp8_row()) return multiply_fp8_row(strips, operands_, sums, unpacked_);
+    multiply_staged<T>(strips, first, end, block_.rows, operands_, multiplier_.operand_bytes, sums,
+                       unpacked_);
   }
 
   void add_bias(int matrix_row, float* sums) const {
@@ -193,8 +203,8 @@ class ProductTask {
   }
 
   const Product<T>& product_;
-  Multiplier<T> multiplier_;
   Block block_;
+  Multiplier<T> multiplier_;
   int first_column_;
   int columns_;
   float* operands_;

@@ -21,10 +21,12 @@ inline void multiply_dequantised(Format format, int first_term, const Tile& tile
 }
 
 // Terms `first` to `end` of staged rows, times these strips.
-HWY_NOINLINE inline void multiply_staged(const Strips& strips, int first, int end, int rows,
-                                         const float* operands, float* sums, float* buffer) {
+template <class T>
+HWY_NOINLINE void multiply_staged(const Strips& strips, int first, int end, int rows,
+                                  const void* operands, int operand_bytes, float* sums,
+                                  float* buffer) {
   const Format format = strips.matrix.format;
-  const auto multiply = is_fp8(format) ? multiply_fp8 : multiply_dequantised;
+  const auto multiply = is_fp8(format) ? multiply_fp8<WidenedFp8<T>> : multiply_dequantised;
   for (int strip = 0; strip < strips.count; strip += kPanelStrips) {
     for (int term = first; term < end; term += kBlockDepth) {
       multiply(format, term,
@@ -32,7 +34,8 @@ HWY_NOINLINE inline void multiply_staged(const Strips& strips, int first, int en
                 .strip_bytes = strips[strip + 1] - strips[strip],
                 .columns = kPanelWidth,
                 .depth = std::min(kBlockDepth, end - term),
-                .operands = operands + (term - first) / kBlockDepth * rows * kOperandStride,
+                .operands = static_cast<const std::byte*>(operands) +
+                            (term - first) / kBlockDepth * rows * kOperandStride * operand_bytes,
                 .sums = sums + strip * kStripWidth,
                 .sum_stride = kSumStride,
                 .resume = term > 0},
