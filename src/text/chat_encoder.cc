@@ -17,8 +17,6 @@ namespace {
 
 using jinja::Value;
 
-constexpr size_t kNpos = std::string_view::npos;
-
 // Whether the last turn is the assistant's, and has a <think> that nothing closes.
 bool ends_in_reasoning(const MarkedText& prompt, const TemplateTraits& traits) {
   const size_t open = prompt.rfind(kThinkOpen, Origin::kAssistant);

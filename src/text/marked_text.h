@@ -6,6 +6,8 @@
 
 namespace strait {
 
+inline constexpr size_t kNpos = std::string_view::npos;
+
 // Who wrote a byte of a prompt, from most to least trusted. It decides which of the tokenizer's
 // added tokens the byte may be part of.
 enum class Origin : char {

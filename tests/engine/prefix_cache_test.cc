@@ -5,7 +5,7 @@
 
 #include "engine/simulated_engine.h"
 
-namespace strait {
+namespace strait::prefix_cache_test {
 namespace {
 
 using testing::ElementsAre;
@@ -249,4 +249,4 @@ TEST(PrefixCache, GivesWayToARequestThatNeedsEveryPage) {
 }
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::prefix_cache_test

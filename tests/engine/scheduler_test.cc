@@ -7,7 +7,7 @@
 #include "engine/simulated_engine.h"
 #include "engine/traffic.h"
 
-namespace strait {
+namespace strait::scheduler_test {
 namespace {
 
 using testing::ElementsAre;
@@ -202,4 +202,4 @@ TEST(Scheduler, CancelsAmongThousandsThatWait) {
 }
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::scheduler_test

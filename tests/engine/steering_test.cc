@@ -6,7 +6,7 @@
 
 #include "engine/simulated_engine.h"
 
-namespace strait {
+namespace strait::steering_test {
 namespace {
 
 using testing::Each;
@@ -63,4 +63,4 @@ TEST_F(Steered, AFilterThatThrowsFailsOnlyItsRequest) {
 }
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::steering_test

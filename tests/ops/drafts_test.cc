@@ -3,7 +3,7 @@
 #include "ops/checked_run.h"
 #include "ops/test_models.h"
 
-namespace strait {
+namespace strait::drafts_test {
 namespace {
 
 constexpr int kDrafts = 3;
@@ -103,4 +103,4 @@ INSTANTIATE_TEST_SUITE_P(, DraftHead,
                          case_name);
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::drafts_test

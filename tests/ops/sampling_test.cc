@@ -11,7 +11,7 @@
 #include "ops/checked_run.h"
 #include "ops/test_models.h"
 
-namespace strait {
+namespace strait::sampling_test {
 namespace {
 
 constexpr Limits kLimits{.rows = 256,
@@ -241,4 +241,4 @@ INSTANTIATE_TEST_SUITE_P(, Ties, on_samplers(5003, 0, InstructionSets::kAll), ca
 INSTANTIATE_TEST_SUITE_P(, Frequencies, on_samplers(1003, 3, InstructionSets::kBest), case_name);
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::sampling_test

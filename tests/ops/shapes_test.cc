@@ -3,7 +3,7 @@
 #include "ops/checked_run.h"
 #include "ops/test_models.h"
 
-namespace strait {
+namespace strait::shapes_test {
 namespace {
 
 constexpr Limits kLimits{.rows = 160,
@@ -64,4 +64,4 @@ INSTANTIATE_TEST_SUITE_P(Real, Shapes,
                          case_name);
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::shapes_test

@@ -7,7 +7,7 @@
 #include "plan/ledger.h"
 #include "plan/real_schedules.h"
 
-namespace strait {
+namespace strait::flash_next_test {
 namespace {
 
 using testing::ElementsAre;
@@ -94,4 +94,4 @@ TEST(FlashNext, RebuildsTheReleasedHashFromItsConfig) {
 }
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::flash_next_test

@@ -8,7 +8,7 @@
 #include "plan/real_schedules.h"
 #include "support/fake_checkpoint.h"
 
-namespace strait {
+namespace strait::ledger_test {
 namespace {
 
 constexpr StepShape kDecode{.short_sequences = 1, .short_rows = 1, .outputs = 1, .context = 1000};
@@ -310,4 +310,4 @@ INSTANTIATE_TEST_SUITE_P(, HybridLedger, RealSchedule::of(hybrids()), RealSchedu
 INSTANTIATE_TEST_SUITE_P(, EveryLedger, RealSchedule::of(models::all()), RealSchedule::name);
 
 }  // namespace
-}  // namespace strait
+}  // namespace strait::ledger_test

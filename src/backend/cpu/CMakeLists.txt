@@ -13,4 +13,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernel_options -march=haswell -maes -mtune=generic)
 endif()
 set_source_files_properties(coded_strip.cc flash_next_kernels.cc integer_kernels.cc kernels.cc
-  PROPERTIES COMPILE_OPTIONS "${kernel_options}")
+  PROPERTIES COMPILE_OPTIONS "${kernel_options}" SKIP_UNITY_BUILD_INCLUSION ON)

@@ -166,7 +166,7 @@ void read_thinking(const Field& thinking, Conversation& conversation, Constraint
   constraints.thinking_budget = thinking["budget_tokens"].required().integer(0);
 }
 
-void read_format(const Field& format, Query& query) {
+void read_output_format(const Field& format, Query& query) {
   if (!format) return;
   format["type"].required().one_of({"json_schema"});
   set_schema(format["schema"].required(), query);
@@ -177,8 +177,8 @@ Query read_query(Body& body) {
   Query query;
   read_sampling(body, query);
   if (const Field stops = body["stop_sequences"]) query.stops = read_stops(stops);
-  read_format(body["output_config"]["format"], query);
-  read_format(body["output_format"], query);  // its name in the beta
+  read_output_format(body["output_config"]["format"], query);
+  read_output_format(body["output_format"], query);  // its name in the beta
 
   Conversation conversation;
   conversation.messages = read_messages(body);
@@ -221,13 +221,13 @@ Outcome count_tokens(ApiRequest request, const ApiContext& context) {
   return json_object([&](JsonWriter& json) { json.field("input_tokens", count); });
 }
 
-constexpr std::array kRoutes{
+constexpr std::array kMessagesRoutes{
     Route{"POST", "/v1/messages", create_message, anthropic_error_body},
     Route{"POST", "/v1/messages/count_tokens", count_tokens, anthropic_error_body},
 };
 
 }  // namespace
 
-std::span<const Route> anthropic_routes() { return kRoutes; }
+std::span<const Route> anthropic_routes() { return kMessagesRoutes; }
 
 }  // namespace strait::server

@@ -178,10 +178,11 @@ Outcome create_response(ApiRequest request, const ApiContext& context) {
   return Exchange{std::move(query), stream, make_responses_writer(context, std::move(form))};
 }
 
-constexpr std::array kRoutes{Route{"POST", "/v1/responses", create_response, openai_error_body}};
+constexpr std::array kResponsesRoutes{
+    Route{"POST", "/v1/responses", create_response, openai_error_body}};
 
 }  // namespace
 
-std::span<const Route> responses_routes() { return kRoutes; }
+std::span<const Route> responses_routes() { return kResponsesRoutes; }
 
 }  // namespace strait::server

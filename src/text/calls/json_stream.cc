@@ -9,8 +9,8 @@ namespace strait {
 namespace {
 
 // Well inside what a conversation may hold, since clients send the call back.
-constexpr size_t kMaxDepth = 64;
-constexpr std::string_view kReplacement = "\\ufffd";
+constexpr size_t kMaxValueDepth = 64;
+constexpr std::string_view kEscapedReplacement = "\\ufffd";
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_one_of(char c, std::string_view set) { return set.find(c) != std::string_view::npos; }
@@ -115,7 +115,7 @@ bool JsonStream::begin_value(char c, std::string& out) {
   expected_ = Expected::kValue;
   if (is_one_of(c, "\"'")) {
     begin_string(c, Expected::kSeparator, out);
-  } else if (is_one_of(c, "{[") && closers_.size() < kMaxDepth) {
+  } else if (is_one_of(c, "{[") && closers_.size() < kMaxValueDepth) {
     out += c;
     closers_ += c == '{' ? '}' : ']';
     expected_ = Expected::kFirstItem;
@@ -196,7 +196,7 @@ void JsonStream::end_unicode_escape(std::string& out) {
     high_surrogate_ = escape;
   } else {
     repaired_ |= is_low;
-    out += is_low ? kReplacement : escape;
+    out += is_low ? kEscapedReplacement : escape;
   }
 }
 
@@ -205,7 +205,7 @@ void JsonStream::drop_lone_surrogate(std::string& out) {
   if (high_surrogate_.empty()) return;
   high_surrogate_.clear();
   repaired_ = true;
-  out += kReplacement;
+  out += kEscapedReplacement;
 }
 
 }  // namespace strait

@@ -8,8 +8,6 @@
 namespace strait {
 namespace {
 
-constexpr size_t kNpos = std::string_view::npos;
-
 // Punctuation shares a token with the newlines after it, which only some prompts have.
 size_t end_of_tool_block(std::string_view system_turn, const PromptShape& shape) {
   if (system_turn.ends_with(shape.turn_end)) system_turn.remove_suffix(shape.turn_end.size());

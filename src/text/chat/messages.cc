@@ -17,8 +17,6 @@ namespace {
 using jinja::Dict;
 using jinja::Value;
 
-constexpr size_t kNpos = std::string_view::npos;
-
 // These marks have the template's origin, so no text of a caller's can pass for one.
 // Stands in for a late system message. Qwen's templates take a user message in these tags for a
 // tool's result, so the query before it stays the last one and its replies keep their reasoning.

@@ -12,8 +12,6 @@ namespace {
 
 using jinja::Value;
 
-constexpr size_t kNpos = std::string_view::npos;
-
 constexpr std::string_view kQuery = R"({"role": "user", "content": "@query"})";
 constexpr std::string_view kReply = R"({"role": "assistant", "content": "@reply"})";
 constexpr std::string_view kNextQuery = R"({"role": "user", "content": "@next"})";

@@ -13,7 +13,7 @@
 namespace strait::jinja {
 namespace {
 
-using Kind = Node::Kind;
+using NodeKind = Node::Kind;
 
 // Of expressions, blocks and macro calls together.
 constexpr int kMaxDepth = 600;
@@ -104,27 +104,27 @@ class Evaluator {
     const Step step(*this, node);
     const auto& parts = node.children;
     switch (node.kind) {
-      case Kind::kBlock:
+      case NodeKind::kBlock:
         for (const Node& statement : parts) {
           if (const Flow flow = execute(statement, scope, out); flow != Flow::kNext) return flow;
         }
         break;
-      case Kind::kIf:
+      case NodeKind::kIf:
         for (size_t at = 0; at < parts.size(); at += 2) {
           if (evaluate(parts[at], scope).truthy()) return execute(parts[at + 1], scope, out);
         }
         break;
-      case Kind::kFor:
+      case NodeKind::kFor:
         return loop(node, scope, out);
-      case Kind::kSet:
+      case NodeKind::kSet:
         assign(parts[0], evaluate(parts[1], scope), scope);
         break;
-      case Kind::kMacro:
+      case NodeKind::kMacro:
         scope.variables.set(node.value, Value::of_macro(node));
         break;
-      case Kind::kBreak:
+      case NodeKind::kBreak:
         return Flow::kBreak;
-      case Kind::kContinue:
+      case NodeKind::kContinue:
         return Flow::kContinue;
       default:
         print(evaluate(parts[0], scope), out);
@@ -143,7 +143,7 @@ class Evaluator {
     List items = evaluate(parts[1], scope).iterate().list();
     charge(kStepWork * items.size());
     if (const Node& condition = parts[2];
-        condition.kind != Kind::kConstant || !condition.value.truthy()) {
+        condition.kind != NodeKind::kConstant || !condition.value.truthy()) {
       std::erase_if(items, [&](const Value& item) {
         Scope inner = scope_for(item);
         return !evaluate(condition, inner).truthy();
@@ -164,8 +164,8 @@ class Evaluator {
   }
 
   void assign(const Node& target, const Value& value, Scope& scope) {
-    if (target.kind == Kind::kVariable) return scope.variables.set(target.value, value);
-    if (target.kind == Kind::kAttribute) {
+    if (target.kind == NodeKind::kVariable) return scope.variables.set(target.value, value);
+    if (target.kind == NodeKind::kAttribute) {
       return evaluate(target.children[0], scope).set_attribute(target.name, value);
     }
     const List items = value.iterate().list();
@@ -179,8 +179,8 @@ class Evaluator {
     const Step step(*this, node);
     Value value = compute(node, scope);
     // A list that is only looked up is free, or messages|length in a loop would cost a square.
-    const bool is_lookup =
-        node.kind == Kind::kVariable || node.kind == Kind::kAttribute || node.kind == Kind::kItem;
+    const bool is_lookup = node.kind == NodeKind::kVariable || node.kind == NodeKind::kAttribute ||
+                           node.kind == NodeKind::kItem;
     if (value.is_string()) charge(value.weight());
     if (value.is_list() && !is_lookup) charge(kStepWork * value.list().size());
     return value;
@@ -190,46 +190,46 @@ class Evaluator {
     // Operands are evaluated in order, since a macro may change a namespace.
     const auto part = [&](size_t index) { return evaluate(node.children[index], scope); };
     switch (node.kind) {
-      case Kind::kConstant:
+      case NodeKind::kConstant:
         return node.value;
-      case Kind::kVariable: {
+      case NodeKind::kVariable: {
         for (const Scope* outer = &scope; outer; outer = outer->parent) {
           if (const Value* value = outer->variables.find(node.value)) return *value;
         }
         return is_builtin(node.name) ? Value::of_builtin(node.name) : Value();
       }
-      case Kind::kAttribute: {
+      case NodeKind::kAttribute: {
         const Value object = part(0);
         const bool is_method = object.is_dict() && is_dict_method(node.name);
         return is_method ? Value::of_builtin(node.name) : get_item(object, node.value);
       }
-      case Kind::kBinary: {
+      case NodeKind::kBinary: {
         Value left = part(0);
         const Value right = part(1);
         // A chain of additions grows one string.
         if (node.name == "+" && left.extend(right)) return left;
         return apply_operator(node.name, left, right);
       }
-      case Kind::kFilter: {
+      case NodeKind::kFilter: {
         const Value subject = part(0);
         return apply_filter(node.name, subject, arguments(node, 1, scope));
       }
-      case Kind::kTest: {
+      case NodeKind::kTest: {
         const Value subject = part(0);
         return Value::of_bool(apply_test(node.name, subject, arguments(node, 1, scope)));
       }
-      case Kind::kNot:
+      case NodeKind::kNot:
         return Value::of_bool(!part(0).truthy());
-      case Kind::kAnd:
-      case Kind::kOr: {
+      case NodeKind::kAnd:
+      case NodeKind::kOr: {
         const Value left = part(0);
-        return left.truthy() == (node.kind == Kind::kOr) ? left : part(1);
+        return left.truthy() == (node.kind == NodeKind::kOr) ? left : part(1);
       }
-      case Kind::kConditional:
+      case NodeKind::kConditional:
         return part(part(0).truthy() ? 1 : 2);
-      case Kind::kCall:
+      case NodeKind::kCall:
         return call(node, scope);
-      case Kind::kBlock:
+      case NodeKind::kBlock:
         return capture(node, Scope{&scope});
       default:
         return combine(node, arguments(node, 0, scope));
@@ -240,16 +240,16 @@ class Evaluator {
   static Value combine(const Node& node, Arguments operands) {
     List& values = operands.positional;
     switch (node.kind) {
-      case Kind::kList:
+      case NodeKind::kList:
         return Value::of_list(std::move(values));
-      case Kind::kTuple:
+      case NodeKind::kTuple:
         return Value::of_list(std::move(values), Value::Kind::kTuple);
-      case Kind::kDict: {
+      case NodeKind::kDict: {
         Dict entries;
         for (size_t at = 0; at < values.size(); at += 2) entries.set(values[at], values[at + 1]);
         return Value::of_dict(std::move(entries));
       }
-      case Kind::kItem:
+      case NodeKind::kItem:
         return get_item(values[0], values[1]);
       default:
         return get_slice(values[0], values[1], values[2], values[3]);
@@ -261,7 +261,7 @@ class Evaluator {
     result.positional.reserve(node.children.size() - first);
     for (size_t at = first; at < node.children.size(); ++at) {
       const Node& argument = node.children[at];
-      if (argument.kind == Kind::kKeyword) {
+      if (argument.kind == NodeKind::kKeyword) {
         result.named.set(argument.value, evaluate(argument.children[0], scope));
       } else {
         result.positional.push_back(evaluate(argument, scope));
@@ -273,7 +273,7 @@ class Evaluator {
   Value call(const Node& node, Scope& scope) {
     const Node& callee = node.children[0];
     Value function;
-    if (callee.kind == Kind::kAttribute) {
+    if (callee.kind == NodeKind::kAttribute) {
       const Value object = evaluate(callee.children[0], scope);
       if (object.is_string())
         return call_string_method(callee.name, object.text(), arguments(node, 1, scope));

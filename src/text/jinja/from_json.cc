@@ -14,11 +14,11 @@ namespace {
 using nlohmann::ordered_json;
 
 // Leaves a template room to wrap what it is given.
-constexpr size_t kMaxDepth = 100;
+constexpr size_t kMaxJsonDepth = 100;
 
 void check_depth(size_t depth) {
-  if (depth > kMaxDepth)
-    fail("the conversation nests deeper than {} levels; flatten it", kMaxDepth);
+  if (depth > kMaxJsonDepth)
+    fail("the conversation nests deeper than {} levels; flatten it", kMaxJsonDepth);
 }
 
 Value from_unsigned(uint64_t number) {

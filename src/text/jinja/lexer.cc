@@ -11,8 +11,7 @@
 namespace strait::jinja {
 namespace {
 
-using Kind = Token::Kind;
-constexpr size_t kNpos = std::string_view::npos;
+using TokenKind = Token::Kind;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_name_part(char c) {
@@ -42,7 +41,7 @@ class Lexer {
         read_tag();
       }
     }
-    emit(Kind::kEnd, "the end of the template");
+    emit(TokenKind::kEnd, "the end of the template");
     return std::move(tokens_);
   }
 
@@ -57,7 +56,7 @@ class Lexer {
     return taken;
   }
 
-  void emit(Kind kind, std::string_view text) {
+  void emit(TokenKind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
   void skip_spaces() { take(rest_.size() - strip(rest_, Ends::kLeft).size()); }
@@ -77,7 +76,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) emit(Kind::kText, text);
+    if (!text.empty()) emit(TokenKind::kText, text);
   }
 
   std::string_view take_opening() {
@@ -108,24 +107,24 @@ class Lexer {
     const int opened = line_;
     const std::string_view opening = take_opening();
     const std::string_view closing = opening == "{{" ? "}}" : "%}";
-    emit(Kind::kSymbol, opening);
+    emit(TokenKind::kSymbol, opening);
     int open_braces = 0;
     for (skip_spaces(); open_braces > 0 || !take_closing(closing); skip_spaces()) {
       if (rest_.empty()) fail_syntax(opened, "a tag is not closed");
       open_braces += (peek() == '{') - (peek() == '}');
       read_token();
     }
-    emit(Kind::kSymbol, closing);
+    emit(TokenKind::kSymbol, closing);
   }
 
   void read_token() {
     if (peek() == '"' || peek() == '\'') return read_string();
     if (is_digit(peek())) return read_number();
-    if (is_name_part(peek())) return emit(Kind::kName, take(span(0, is_name_part)));
+    if (is_name_part(peek())) return emit(TokenKind::kName, take(span(0, is_name_part)));
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest_.starts_with(pair)) return emit(Kind::kSymbol, take(2));
+      if (rest_.starts_with(pair)) return emit(TokenKind::kSymbol, take(2));
     }
-    emit(Kind::kSymbol, take(code_point_at(rest_, 0).length));
+    emit(TokenKind::kSymbol, take(code_point_at(rest_, 0).length));
   }
 
   size_t span(size_t from, bool (*accepts)(char)) const {
@@ -141,7 +140,7 @@ class Lexer {
       const size_t exponent = end + (peek(end + 1) == '-' || peek(end + 1) == '+' ? 2 : 1);
       if (is_digit(peek(exponent))) end = span(exponent, is_digit);
     }
-    emit(Kind::kNumber, take(end));
+    emit(TokenKind::kNumber, take(end));
   }
 
   void read_string() {
@@ -154,7 +153,7 @@ class Lexer {
       text += next == '\\' ? read_escape() : std::string(1, next);
     }
     take(1);
-    emit(Kind::kString, text);
+    emit(TokenKind::kString, text);
   }
 
   // Python's escapes. One that it does not know keeps its backslash.

@@ -12,7 +12,7 @@
 namespace strait::jinja {
 namespace {
 
-using Kind = Node::Kind;
+using NodeKind = Node::Kind;
 using Words = std::initializer_list<std::string_view>;
 
 constexpr size_t kMaxSourceBytes = size_t{1} << 20;
@@ -78,7 +78,7 @@ class Parser {
   }
 
   template <class... Children>
-  Node node(Kind kind, std::string_view name = {}, Children... children) const {
+  Node node(NodeKind kind, std::string_view name = {}, Children... children) const {
     Node result{kind, peek().line, 0, std::string(name),
                 name.empty() ? Value() : Value::of_string(name)};
     (adopt(result, std::move(children)), ...);
@@ -86,7 +86,7 @@ class Parser {
   }
 
   Node constant(Value value) const {
-    Node result = node(Kind::kConstant);
+    Node result = node(NodeKind::kConstant);
     result.value = std::move(value);
     return result;
   }
@@ -94,12 +94,12 @@ class Parser {
   // Statements, up to and including the "{%" of a tag named in `ends`, or else to the very end.
   Node block(Words ends) {
     const Nested nested(*this);
-    Node result = node(Kind::kBlock);
+    Node result = node(NodeKind::kBlock);
     while (peek().kind != Token::Kind::kEnd) {
       if (peek().kind == Token::Kind::kText) {
-        adopt(result, node(Kind::kPrint, {}, constant(Value::of_string(take()))));
+        adopt(result, node(NodeKind::kPrint, {}, constant(Value::of_string(take()))));
       } else if (accept("{{")) {
-        adopt(result, node(Kind::kPrint, {}, tuple(&Parser::expression)));
+        adopt(result, node(NodeKind::kPrint, {}, tuple(&Parser::expression)));
         expect("}}");
       } else {
         expect("{%");
@@ -129,15 +129,15 @@ class Parser {
     if (accept("for")) return for_statement();
     if (accept("set")) return set_statement();
     if (accept("macro")) return macro_statement();
-    if (accept("generation")) return node(Kind::kPrint, {}, body_through("endgeneration"));
-    if (accept("break")) return node(Kind::kBreak);
-    if (accept("continue")) return node(Kind::kContinue);
+    if (accept("generation")) return node(NodeKind::kPrint, {}, body_through("endgeneration"));
+    if (accept("break")) return node(NodeKind::kBreak);
+    if (accept("continue")) return node(NodeKind::kContinue);
     fail_syntax(peek().line,
                 fmt::format("the tag {:?} is misplaced or not supported", peek().text));
   }
 
   Node if_statement() {
-    Node result = node(Kind::kIf);
+    Node result = node(NodeKind::kIf);
     do {
       adopt(result, expression());
       adopt(result, body({"endif", "elif", "else"}));
@@ -151,27 +151,27 @@ class Parser {
   }
 
   Node for_statement() {
-    Node result = node(Kind::kFor, {}, tuple(&Parser::target));
+    Node result = node(NodeKind::kFor, {}, tuple(&Parser::target));
     expect("in");
     adopt(result, tuple(&Parser::disjunction));
     adopt(result, accept("if") ? expression() : constant(Value::of_bool(true)));
     adopt(result, body({"endfor", "else"}));
-    adopt(result, accept("else") ? body({"endfor"}) : node(Kind::kBlock));
+    adopt(result, accept("else") ? body({"endfor"}) : node(NodeKind::kBlock));
     expect("endfor");
     return result;
   }
 
   Node set_statement() {
-    Node result = node(Kind::kSet, {}, tuple(&Parser::target));
+    Node result = node(NodeKind::kSet, {}, tuple(&Parser::target));
     adopt(result, accept("=") ? tuple(&Parser::expression) : body_through("endset"));
     return result;
   }
 
   Node macro_statement() {
-    Node result = node(Kind::kMacro, name());
+    Node result = node(NodeKind::kMacro, name());
     expect("(");
     while (another_item(")", result.children.empty())) {
-      Node parameter = node(Kind::kKeyword, name());
+      Node parameter = node(NodeKind::kKeyword, name());
       adopt(parameter, accept("=") ? expression() : constant({}));
       adopt(result, std::move(parameter));
     }
@@ -182,9 +182,9 @@ class Parser {
   Node target() {
     const Nested nested(*this);
     if (accept("(")) return parenthesized(&Parser::target);
-    Node variable = node(Kind::kVariable, name());
+    Node variable = node(NodeKind::kVariable, name());
     if (!accept(".")) return variable;
-    return node(Kind::kAttribute, name(), std::move(variable));
+    return node(NodeKind::kAttribute, name(), std::move(variable));
   }
 
   // Steps through a list with commas, and takes `closing` at its end.
@@ -197,13 +197,13 @@ class Parser {
   Node tuple(Node (Parser::*item)()) {
     Node first = (this->*item)();
     if (!sees({","})) return first;
-    Node result = node(Kind::kTuple, {}, std::move(first));
+    Node result = node(NodeKind::kTuple, {}, std::move(first));
     while (accept(",") && !sees({")", "%}", "}}"})) adopt(result, (this->*item)());
     return result;
   }
 
   Node parenthesized(Node (Parser::*item)()) {
-    Node result = sees({")"}) ? node(Kind::kTuple) : tuple(item);
+    Node result = sees({")"}) ? node(NodeKind::kTuple) : tuple(item);
     expect(")");
     return result;
   }
@@ -214,14 +214,14 @@ class Parser {
     const Nested nested(*this);
     Node result = disjunction();
     while (accept("if")) {
-      Node choice = node(Kind::kConditional, {}, disjunction(), std::move(result));
+      Node choice = node(NodeKind::kConditional, {}, disjunction(), std::move(result));
       adopt(choice, accept("else") ? expression() : constant({}));
       result = std::move(choice);
     }
     return result;
   }
 
-  Node chain(Kind kind, Words operators, Node (Parser::*operand)()) {
+  Node chain(NodeKind kind, Words operators, Node (Parser::*operand)()) {
     Node result = (this->*operand)();
     while (sees(operators)) {
       const std::string& symbol = take();
@@ -230,13 +230,13 @@ class Parser {
     return result;
   }
 
-  Node disjunction() { return chain(Kind::kOr, {"or"}, &Parser::conjunction); }
-  Node conjunction() { return chain(Kind::kAnd, {"and"}, &Parser::negation); }
+  Node disjunction() { return chain(NodeKind::kOr, {"or"}, &Parser::conjunction); }
+  Node conjunction() { return chain(NodeKind::kAnd, {"and"}, &Parser::negation); }
 
   Node negation() {
     if (!accept("not")) return comparison();
     const Nested nested(*this);
-    return node(Kind::kNot, {}, negation());
+    return node(NodeKind::kNot, {}, negation());
   }
 
   bool sees_comparison() const {
@@ -250,20 +250,20 @@ class Parser {
     const bool negated = accept("not");
     const std::string& symbol = take();
     const size_t middle = at_;
-    Node result = node(Kind::kBinary, symbol, std::move(left), sum());
-    if (negated) result = node(Kind::kNot, {}, std::move(result));
+    Node result = node(NodeKind::kBinary, symbol, std::move(left), sum());
+    if (negated) result = node(NodeKind::kNot, {}, std::move(result));
     if (!sees_comparison()) return result;
     reread_ += at_ - middle;
     if (reread_ > 2 * tokens_.size()) fail_syntax(peek().line, "its comparisons nest too deeply");
     at_ = middle;
     const Nested nested(*this);
-    return node(Kind::kAnd, {}, std::move(result), comparison());
+    return node(NodeKind::kAnd, {}, std::move(result), comparison());
   }
 
-  Node sum() { return chain(Kind::kBinary, {"+", "-"}, &Parser::concatenation); }
-  Node concatenation() { return chain(Kind::kBinary, {"~"}, &Parser::product); }
-  Node product() { return chain(Kind::kBinary, {"*", "/", "//", "%"}, &Parser::power); }
-  Node power() { return chain(Kind::kBinary, {"**"}, &Parser::filtered); }
+  Node sum() { return chain(NodeKind::kBinary, {"+", "-"}, &Parser::concatenation); }
+  Node concatenation() { return chain(NodeKind::kBinary, {"~"}, &Parser::product); }
+  Node product() { return chain(NodeKind::kBinary, {"*", "/", "//", "%"}, &Parser::power); }
+  Node power() { return chain(NodeKind::kBinary, {"**"}, &Parser::filtered); }
 
   Node filtered() {
     Node result = signed_operand();
@@ -271,7 +271,7 @@ class Parser {
       if (take() == "is") {
         result = test(std::move(result));
       } else {
-        result = node(Kind::kFilter, name(), std::move(result));
+        result = node(NodeKind::kFilter, name(), std::move(result));
         if (accept("(")) arguments(result);
       }
     }
@@ -280,14 +280,14 @@ class Parser {
 
   Node test(Node subject) {
     const bool negated = accept("not");
-    Node result = node(Kind::kTest, name(), std::move(subject));
+    Node result = node(NodeKind::kTest, name(), std::move(subject));
     if (accept("(")) {
       arguments(result);
     } else if (sees({"[", "{"}) ||
                (peek().kind != Token::Kind::kSymbol && !sees({"else", "or", "and"}))) {
       adopt(result, postfixed());
     }
-    if (negated) return node(Kind::kNot, {}, std::move(result));
+    if (negated) return node(NodeKind::kNot, {}, std::move(result));
     return result;
   }
 
@@ -295,7 +295,7 @@ class Parser {
     if (!sees({"-", "+"})) return postfixed();
     const Nested nested(*this);
     const std::string& sign = take();
-    return node(Kind::kBinary, sign, constant(Value::of_int(0)), signed_operand());
+    return node(NodeKind::kBinary, sign, constant(Value::of_int(0)), signed_operand());
   }
 
   Node postfixed() {
@@ -303,12 +303,12 @@ class Parser {
     while (true) {
       if (accept(".")) {
         result = peek().kind == Token::Kind::kNumber
-                     ? node(Kind::kItem, {}, std::move(result), number())
-                     : node(Kind::kAttribute, name(), std::move(result));
+                     ? node(NodeKind::kItem, {}, std::move(result), number())
+                     : node(NodeKind::kAttribute, name(), std::move(result));
       } else if (accept("[")) {
         result = subscript(std::move(result));
       } else if (accept("(")) {
-        result = node(Kind::kCall, {}, std::move(result));
+        result = node(NodeKind::kCall, {}, std::move(result));
         arguments(result);
       } else {
         return result;
@@ -318,9 +318,9 @@ class Parser {
 
   Node subscript(Node object) {
     const auto bound = [&] { return sees({":", "]"}) ? constant(Value::none()) : expression(); };
-    Node result = node(Kind::kItem, {}, std::move(object), bound());
+    Node result = node(NodeKind::kItem, {}, std::move(object), bound());
     if (accept(":")) {
-      result.kind = Kind::kSlice;
+      result.kind = NodeKind::kSlice;
       adopt(result, bound());
       accept(":");
       adopt(result, bound());
@@ -334,7 +334,7 @@ class Parser {
       if (sees({"="}, 1)) {
         const std::string& keyword = name();
         expect("=");
-        adopt(call, node(Kind::kKeyword, keyword, expression()));
+        adopt(call, node(NodeKind::kKeyword, keyword, expression()));
       } else {
         adopt(call, expression());
       }
@@ -361,11 +361,11 @@ class Parser {
     if (accept("true") || accept("True")) return constant(Value::of_bool(true));
     if (accept("false") || accept("False")) return constant(Value::of_bool(false));
     if (accept("none") || accept("None")) return constant(Value::none());
-    if (peek().kind == Token::Kind::kName) return node(Kind::kVariable, take());
+    if (peek().kind == Token::Kind::kName) return node(NodeKind::kVariable, take());
     if (accept("(")) return parenthesized(&Parser::expression);
     if (!sees({"[", "{"})) unexpected("a value");
     const bool is_dict = take() == "{";
-    Node result = node(is_dict ? Kind::kDict : Kind::kList);
+    Node result = node(is_dict ? NodeKind::kDict : NodeKind::kList);
     while (another_item(is_dict ? "}" : "]", result.children.empty())) {
       adopt(result, expression());
       if (!is_dict) continue;

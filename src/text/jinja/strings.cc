@@ -12,8 +12,6 @@
 namespace strait::jinja {
 namespace {
 
-constexpr size_t kNpos = std::string_view::npos;
-
 // As str.isspace.
 bool is_space(int32_t point) {
   const utf8proc_property_t* property = utf8proc_get_property(point);

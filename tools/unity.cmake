@@ -1,0 +1,51 @@
+# Most of a small file's time goes to the headers and templates that it shares with its neighbours.
+# So a target's C++ sources that have the same options are compiled as one. CMake's own UNITY_BUILD
+# would leave out every source that has options.
+
+function(join_sources target)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(source_dir ${target} SOURCE_DIR)
+  get_target_property(binary_dir ${target} BINARY_DIR)
+  list(FILTER sources INCLUDE REGEX "\\.cc$")
+  list(TRANSFORM sources PREPEND ${source_dir}/ REGEX "^[^/]")
+
+  set(groups)
+  foreach(source IN LISTS sources)
+    foreach(name COMPILE_OPTIONS COMPILE_DEFINITIONS SKIP_UNITY_BUILD_INCLUSION)
+      get_property(${name} SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY ${name})
+    endforeach()
+    if(NOT COMPILE_DEFINITIONS AND NOT SKIP_UNITY_BUILD_INCLUSION)
+      string(REGEX REPLACE "[^A-Za-z0-9]+" _ group "${target} ${COMPILE_OPTIONS} ")
+      list(APPEND groups ${group})
+      list(APPEND ${group}_members ${source})
+      set(${group}_options ${COMPILE_OPTIONS})
+    endif()
+  endforeach()
+
+  list(REMOVE_DUPLICATES groups)
+  foreach(group IN LISTS groups)
+    list(LENGTH ${group}_members count)
+    if(count EQUAL 1)
+      continue()
+    endif()
+    set(joined ${binary_dir}/${group}unity.cc)
+    list(JOIN ${group}_members "\"\n#include \"" includes)
+    file(CONFIGURE OUTPUT ${joined} CONTENT "#include \"${includes}\"\n")
+    target_sources(${target} PRIVATE ${joined})
+    # GCC takes an included source for a header, whose classes should use no file-local types.
+    set_property(SOURCE ${joined} TARGET_DIRECTORY ${target} PROPERTY COMPILE_OPTIONS
+      ${${group}_options} $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+    set_property(SOURCE ${${group}_members} TARGET_DIRECTORY ${target} PROPERTY HEADER_FILE_ONLY ON)
+  endforeach()
+endfunction()
+
+function(join_sources_under folder)
+  get_property(targets DIRECTORY ${folder} PROPERTY BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    join_sources(${target})
+  endforeach()
+  get_property(folders DIRECTORY ${folder} PROPERTY SUBDIRECTORIES)
+  foreach(inner IN LISTS folders)
+    join_sources_under(${inner})
+  endforeach()
+endfunction()
