@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -26,8 +27,8 @@ std::vector<int32_t> edges_of(std::string_view item) {
     const std::string_view rest = item.substr(at);
     if (rest.starts_with("\\u") || rest.starts_with("\\x")) {
       const std::string_view digits = rest.substr(2, rest[1] == 'u' ? 4 : 2);
-      const char* end = digits.data() + digits.size();
-      if (std::from_chars(digits.data(), end, point, 16).ptr != end) return {};
+      const auto read = std::from_chars(digits.data(), digits.data() + digits.size(), point, 16);
+      if (read.ptr != std::to_address(digits.end())) return {};
     }
     const bool by_surrogates = point >= 0xD7FF && point <= 0xDFFF;
     if (rest.starts_with("\\U") || by_surrogates || point < 0) return {};
