@@ -50,7 +50,7 @@ std::vector<float> read_value(Backend& backend, const Schedule& schedule, const 
   const Launch& maker = *std::ranges::find_if(program.launches, [&](const Launch& launch) {
     return std::ranges::count(launch.stores, value) > 0;
   });
-  const int64_t rows = maker.pass < shape.draft_passes
+  const int64_t rows = is_asked_for(maker, shape)
                            ? rows_of(described.extent, RowSet::kAll, shape_for(maker, shape))
                            : 0;
   if (rows == 0) return {};

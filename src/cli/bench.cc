@@ -109,7 +109,8 @@ void measure_rounds(const BenchArguments& arguments, const ModelFiles& files, in
   Schedule schedule = prepare_schedule(files.config, files.tensors.get(), options);
   if (schedule.plan.draft_passes == 0) return;
   Policy policy = choose_policy(schedule, options);
-  policy.costs = {};  // which fixes the depth
+  policy.costs = {};        // which fixes the depth
+  policy.rare_tokens = {};  // random tokens are full of them, and English or code is not
   const int steps_in_flight = Engine::steps_in_flight_on(schedule.options.device);
   Engine engine(std::move(schedule), files.weights(), policy, steps_in_flight);
   for (Case& one : cases) {

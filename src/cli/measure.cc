@@ -133,7 +133,7 @@ std::vector<KernelTime> group_by_kernel(const Schedule& schedule, const StepShap
   std::vector<KernelTime> kernels;
   for (size_t index = 0; index < launches.size(); ++index) {
     const Launch& launch = launches[index];
-    if (launch.pass >= shape.draft_passes ||
+    if (!is_asked_for(launch, shape) ||
         rows_of(Extent::kRows, launch.rows, shape_for(launch, shape)) == 0)
       continue;
     const std::string makes = product_of(schedule.plan, launch);

@@ -24,6 +24,7 @@ void Scheduler::plan_drafts(Batch& batch) {
   step_.draft_passes = 0;
   if (limits_.drafts == 0 || batch.shares.empty()) return;
   for (Share& share : batch.shares) find_drafts(share);
+  step_.drafts_rare_tokens = needs_rare_tokens(batch);
   choose_depths(batch);
   for (Share& share : batch.shares) {
     add_drafts(batch, share);
@@ -54,10 +55,28 @@ void Scheduler::find_drafts(Share& share) const {
   share.chance = acceptance_of(job, share.looked_up).chance();
 }
 
+// Whether the replies' latest tokens hold enough of them to make up for the larger head.
+bool Scheduler::needs_rare_tokens(const Batch& batch) const {
+  constexpr int kLatest = 64;
+  constexpr int kMostIgnored = 2;
+  if (policy_.rare_tokens.count() == 0) return false;
+  int64_t excess = 0;
+  for (const Share& share : batch.shares) {
+    const std::span<const int32_t> tokens = share.job->tokens;
+    excess +=
+        std::ranges::count_if(tokens.last(std::min<size_t>(tokens.size(), kLatest)),
+                              [&](int32_t token) { return policy_.rare_tokens.holds(token); }) -
+        kMostIgnored;
+  }
+  return excess > 0;
+}
+
 // Goes one draft deeper at a time, with the replies whose chance is worth a row, for as long as
 // that raises the step's tokens a second.
 void Scheduler::choose_depths(Batch& batch) const {
   const StepCosts& costs = policy_.costs;
+  const StepCosts::Pass& pass =
+      step_.drafts_rare_tokens ? costs.draft_with_rare_tokens : costs.draft;
   const auto replies = static_cast<int>(batch.shares.size());
   int64_t cached = 0;
   for (const Share& share : batch.shares) cached += share.position;
@@ -83,7 +102,7 @@ void Scheduler::choose_depths(Batch& batch) const {
         ++count;
         gain += share.chance;
       }
-      const double drafting = !looked_up   ? costs.draft.seconds(count, count, context)
+      const double drafting = !looked_up   ? pass.seconds(count, count, context)
                               : depth == 0 ? costs.wait
                                            : 0;
       const double cost = checking(rows + count) - checking(rows) + drafting;

@@ -19,8 +19,9 @@ struct Policy {
   // The most rows of prompts in a step that also carries replies.
   int rows_beside_replies = INT32_MAX;
 
-  int draft_passes = 0;  // the most that a step runs
-  int lookup_match = 0;  // the fewest tokens that prompt lookup goes on from; 0 turns it off
+  int draft_passes = 0;        // the most that a step runs
+  op::RareTokens rare_tokens;  // which those draft only where replies have them
+  int lookup_match = 0;        // the fewest tokens that prompt lookup goes on from; 0 turns it off
   StepCosts costs;
 };
 

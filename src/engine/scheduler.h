@@ -110,6 +110,7 @@ class Scheduler {
   // How far to guess, in drafting.cc.
   void plan_drafts(Batch& batch);
   void find_drafts(Share& share) const;
+  bool needs_rare_tokens(const Batch& batch) const;
   void choose_depths(Batch& batch) const;
   void add_drafts(Batch& batch, Share& share);
   void take_drafts(const Share& share, const StepResult& result, int accepted);

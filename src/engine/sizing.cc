@@ -286,6 +286,7 @@ Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
   }
 
   policy.draft_passes = schedule.plan.draft_passes;
+  policy.rare_tokens = schedule.plan.rare_tokens;
   policy.costs = estimate_costs(schedule);
   if (const Speculation& speculation = options.speculation; speculation.looks_up) {
     const int usual = policy.draft_passes > 0 ? kLookupMatchBesideHead : kLookupMatch;

@@ -28,10 +28,11 @@ class Estimator {
         on_cpu_(schedule.options.device == Device::kCpu),
         rates_(on_cpu_ ? kCpuRates : kCudaRates) {}
 
-  StepCosts::Pass pass(const Program& program, int number) {
+  StepCosts::Pass pass(const Program& program, int number, bool with_rare_tokens = false) {
     pass_ = {};
     for (const Launch& launch : program.launches) {
       if (launch.pass != number || launch.rows == RowSet::kLong) continue;
+      if (launch.for_rare_tokens && !with_rare_tokens) continue;
       pass_.fixed += rates_.launch_seconds;
       for (const Op& op : launch.ops) std::visit([this](const auto& typed) { add(typed); }, op);
     }
@@ -106,8 +107,9 @@ StepCosts estimate_costs(const Schedule& schedule) {
   Estimator estimator(schedule);
   const Program& program = schedule.programs.front();
   // The last pass is a whole one; the first starts from what the step has made.
-  return {estimator.pass(program, kNoPass),
-          estimator.pass(program, std::max(schedule.plan.draft_passes - 1, 0)), estimator.wait()};
+  const int last = std::max(schedule.plan.draft_passes - 1, 0);
+  return {estimator.pass(program, kNoPass), estimator.pass(program, last),
+          estimator.pass(program, last, /*with_rare_tokens=*/true), estimator.wait()};
 }
 
 }  // namespace strait

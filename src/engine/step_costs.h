@@ -25,6 +25,7 @@ struct StepCosts {
   // As these stand, drafts are free, and a step checks as many as it has room for.
   Pass model{.fixed = 1};
   Pass draft;
+  Pass draft_with_rare_tokens;
   double wait = 0;  // for a step's result, in place of working ahead
 };
 

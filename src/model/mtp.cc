@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "model/blocks.h"
 
 namespace strait {
@@ -32,6 +34,32 @@ Act join(Recorder& ops, const Weights& head, const ModelConfig& config, const We
   return ops.concatenate("joined", parts);
 }
 
+// Qwen's vocabularies start with the tokens of English and code, by falling frequency, and end with
+// control tokens. Nothing breaks if one does not: steps draft the rest where the text has them.
+op::RareTokens rare_tokens(int vocabulary) {
+  constexpr int kCommon = 98304;
+  constexpr int kControl = 512;
+  if (vocabulary < 4 * kControl) return {};
+  return {std::min(kCommon, vocabulary / 2), vocabulary - kControl};
+}
+
+void propose(Recorder& ops, const Weight& head, Act x) {
+  const op::RareTokens rare = rare_tokens(head.rows);
+  if (rare.count() == 0) return ops.propose(ops.logits(x, narrowed(head)), rare, std::nullopt);
+
+  const std::string& tensor = head.runs.front().tensor;
+  Weight of_common = head;
+  of_common.name += "[common]";
+  of_common.rows -= rare.count();
+  of_common.runs = {{tensor, 0, rare.first}, {tensor, rare.end, head.rows - rare.end}};
+  Weight of_rare = head;
+  of_rare.name += "[rare]";
+  of_rare.rows = rare.count();
+  of_rare.runs = {{tensor, rare.first, rare.count()}};
+  const Wide logits = ops.logits(x, narrowed(of_common));
+  ops.propose(logits, rare, ops.logits(x, narrowed(of_rare), "rare_logits"));
+}
+
 }  // namespace
 
 void draft_head(Recorder& ops, const Weights& model, const ModelConfig& config,
@@ -58,7 +86,7 @@ void draft_head(Recorder& ops, const Weights& model, const ModelConfig& config,
                       : join(ops, head, config, tables.embedding, state);
     x = decoder_layer(ops, layer, config, config.draft_layer(), x);
     const Act input = head_input(ops, head, config, x);
-    ops.propose(ops.logits(input, narrowed(tables.head)));
+    propose(ops, tables.head, input);
     state = streams ? x : input;
   }
 }

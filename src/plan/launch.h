@@ -23,7 +23,8 @@ struct Launch {
   // Whatever else its ops write stays on the chip.
   std::vector<ValueId> loads;
   std::vector<ValueId> stores;
-  int pass = kNoPass;  // the draft pass that it belongs to, which is also set then
+  int pass = kNoPass;            // the draft pass that it belongs to, which is also set then
+  bool for_rare_tokens = false;  // it runs only in a step that drafts them
 
   // The first op of this type after skipping `skip` of them, or null.
   template <class T>

@@ -123,6 +123,10 @@ class Bookkeeper {
           launch.rows == RowSet::kLong ? 0 : shape_.short_rows - shape_.short_sequences;
       return drafts * value.row_bytes() / delta->ring;
     }
+    if (const auto* propose = launch.find<op::Propose>();
+        propose && id == propose->rare_logits && !shape_.drafts_rare_tokens) {
+      return 0;
+    }
     if (const auto* select = launch.find<op::SelectOutputs>(); select && id == select->x) {
       return shape_.outputs * value.row_bytes();
     }

@@ -54,7 +54,9 @@ Operands list(const op::EmbedNext& op) { return {{}, {op.out}, {op.table}}; }
 Operands list(const op::Concatenate& op) { return {op.parts, {op.out}, {}}; }
 Operands list(const op::Split& op) { return {{op.x}, op.parts, {}}; }
 Operands list(const op::SelectDrafting& op) { return {{op.x, op.progress}, {op.out}, {}}; }
-Operands list(const op::Propose& op) { return {{op.logits, op.history}, {op.progress}, {}}; }
+Operands list(const op::Propose& op) {
+  return {{op.logits, op.rare_logits, op.history}, {op.progress}, {}};
+}
 
 }  // namespace
 

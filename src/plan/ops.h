@@ -361,12 +361,24 @@ struct SelectDrafting {
   ValueId out;
 };
 
+// The tokens from `first` up to `end`, which few texts have.
+struct RareTokens {
+  int first = 0;
+  int end = 0;
+
+  STRAIT_PORTABLE int count() const { return end - first; }
+  STRAIT_PORTABLE bool holds(int token) const { return token >= first && token < end; }
+};
+
 // Closes a draft pass, and moves its rows on by one position. It draws each row's draft as Sample
 // would draw from the next position, so with the same noise, and notes it in the SlotProgress.
+// `logits` leaves out the rare tokens. Theirs are made and drawn from only if the step asks.
 struct Propose {
   ValueId logits;
   ValueId history;
   ValueId progress;
+  RareTokens rare;
+  ValueId rare_logits = kNoValue;
 };
 
 }  // namespace strait::op

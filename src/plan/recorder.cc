@@ -327,8 +327,8 @@ Act Recorder::select_outputs(std::string_view name, Act x) {
   return Act(out);
 }
 
-Wide Recorder::logits(Act x, Weight head) {
-  const ValueId out = project(x, {"logits", std::move(head), {}}).id_;
+Wide Recorder::logits(Act x, Weight head, std::string name) {
+  const ValueId out = project(x, {std::move(name), std::move(head), {}}).id_;
   Value& value = plan_.values[out];
   value.dtype = DType::kF32;
   value.role = Role::kWide;
@@ -371,8 +371,10 @@ Act Recorder::select_drafting(std::string_view name, Act x) {
   return Act(out);
 }
 
-void Recorder::propose(Wide logits) {
-  plan_.ops.emplace_back(op::Propose{logits.id_, history_, progress_});
+void Recorder::propose(Wide logits, op::RareTokens rare, std::optional<Wide> rare_logits) {
+  plan_.ops.emplace_back(op::Propose{logits.id_, history_, progress_, rare,
+                                     rare_logits ? rare_logits->id_ : kNoValue});
+  plan_.rare_tokens = rare;
   ++plan_.draft_passes;
 }
 

@@ -112,7 +112,7 @@ class Recorder {
   Act combine(std::string_view name, Act routed, Wide weights, std::optional<SharedExpert> shared);
 
   Act select_outputs(std::string_view name, Act x);
-  Wide logits(Act x, Weight head);
+  Wide logits(Act x, Weight head, std::string name = "logits");
 
   void sample(Wide logits);
 
@@ -121,7 +121,7 @@ class Recorder {
   Act concatenate(std::string_view name, const std::vector<Act>& parts);
   std::vector<Act> split(std::string_view name, Act x, int parts);
   Act select_drafting(std::string_view name, Act x);
-  void propose(Wide logits);
+  void propose(Wide logits, op::RareTokens rare, std::optional<Wide> rare_logits);
 
   Plan finish() && { return std::move(plan_); }
 

@@ -49,7 +49,11 @@ void number_draft_passes(std::vector<Launch>& launches) {
   for (Launch& launch : launches) {
     if (launch.find<op::SelectDrafting>() != nullptr) pass = 0;
     launch.pass = pass;
-    if (launch.find<op::Propose>() != nullptr) ++pass;
+    if (const auto* propose = launch.find<op::Propose>()) {
+      Launch& before = (&launch)[-1];
+      before.for_rare_tokens = contains(before.stores, propose->rare_logits);
+      ++pass;
+    }
   }
 }
 
@@ -201,7 +205,7 @@ int64_t rows_of(Extent extent, RowSet rows, const StepShape& shape) {
 }
 
 bool runs_in(const Launch& launch, const Plan& plan, const StepShape& shape) {
-  if (launch.pass >= shape.draft_passes) return false;
+  if (!is_asked_for(launch, shape)) return false;
   const std::vector<ValueId> writes = operands_of(launch.ops.back()).writes;
   const bool on_outputs = plan.values[writes.front()].extent == Extent::kOutputs;
   return rows_of(on_outputs ? Extent::kOutputs : Extent::kRows, launch.rows,

@@ -79,6 +79,11 @@ inline StepShape shape_for(const Launch& launch, const StepShape& shape) {
   return launch.pass == kNoPass ? shape : shape.of_draft_pass();
 }
 
+// False for the parts of the draft head that a step of this shape leaves out.
+inline bool is_asked_for(const Launch& launch, const StepShape& shape) {
+  return launch.pass < shape.draft_passes && (shape.drafts_rare_tokens || !launch.for_rare_tokens);
+}
+
 // Whether a step of this shape has any rows for the launch.
 bool runs_in(const Launch& launch, const Plan& plan, const StepShape& shape);
 

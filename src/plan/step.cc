@@ -99,6 +99,7 @@ StepShape shape_of(const Step& step) {
     shape.drafting += sequence.draft_row != kNoRow ? 1 : 0;
     context += std::max(sequence.position, 0);
   }
+  shape.drafts_rare_tokens = step.drafts_rare_tokens;
   shape.draft_passes = shape.drafting > 0 ? step.draft_passes : 0;
   shape.context = static_cast<int>(context / std::max(shape.sequences(), 1));
   return shape;

@@ -180,6 +180,7 @@ struct Step {
 
   // How often the draft head runs after the tokens are sampled. Each pass proposes one more draft.
   int32_t draft_passes = 0;
+  bool drafts_rare_tokens = false;  // see op::Propose
 
   std::span<const Save> saves_of(const Sequence& sequence) const {
     return std::span(saves).subspan(sequence.first_save, sequence.saves);
@@ -235,12 +236,15 @@ struct StepShape {
   int context = 0;  // tokens that a sequence has cached beforehand, on average; only for the ledger
   int drafting = 0;  // sequences in the draft passes
   int draft_passes = 0;
+  bool drafts_rare_tokens = false;
 
   int rows() const { return short_rows + long_rows; }
   int sequences() const { return short_sequences + long_sequences; }
 
   // A draft pass is a step of its own, in which every sequence decodes.
-  StepShape of_draft_pass() const { return {drafting, drafting, 0, 0, drafting, context}; }
+  StepShape of_draft_pass() const {
+    return {drafting, drafting, 0, 0, drafting, context, 0, 0, drafts_rare_tokens};
+  }
 };
 
 // A GPU cuts each short row's context into at most this many splits, so that few rows fill it.

@@ -104,6 +104,15 @@ TEST(Speculation, TextThatRepeatsIsLookedUpInPlaceOfTheHead) {
   EXPECT_EQ(late.draft_passes, 0);
 }
 
+TEST(Speculation, RareTokensAreDraftedWhileTheTextHasThem) {
+  Policy policy = kWithHead;
+  policy.rare_tokens = {50, 90};
+  SimulatedEngine engine(kLimits, policy, 1);
+  engine.run({.prompt = Tokens(10, 70), .max_tokens = 100, .biases = {{5, 10}}});
+  EXPECT_TRUE(engine.steps()[1].drafts_rare_tokens);
+  EXPECT_FALSE(engine.steps().back().drafts_rare_tokens);
+}
+
 // Tokens a second over those of plain decoding, by the costs that the scheduler goes by.
 double speed_up(const ModelConfig& config, Device device, int replies, int lie_period) {
   const EngineOptions options{

@@ -28,7 +28,9 @@ void write_drafts(const std::string& model) {
   const Schedule schedule = prepare_schedule(files.config, files.tensors.get(), options);
   const std::unique_ptr<Backend> backend = make_backend(schedule, files.weights());
   Scheduler scheduler(schedule.options.limits, schedule.plan.vocabulary,
-                      {.recurrent = true, .draft_passes = schedule.plan.draft_passes});
+                      {.recurrent = true,
+                       .draft_passes = schedule.plan.draft_passes,
+                       .rare_tokens = schedule.plan.rare_tokens});
 
   std::vector<int32_t> tokens{std::istream_iterator<int32_t>(std::cin), {}};
   // So hot that some drafts are accepted.
@@ -43,6 +45,9 @@ void write_drafts(const std::string& model) {
     for (const Op& op : schedule.plan.ops) {
       if (const auto* propose = std::get_if<op::Propose>(&op)) {
         logits.push_back(read_value(*backend, schedule, shape, propose->logits));
+        if (propose->rare.count() == 0) continue;
+        const std::vector<float> rare = read_value(*backend, schedule, shape, propose->rare_logits);
+        logits.back().insert(logits.back().begin() + propose->rare.first, rare.begin(), rare.end());
       }
     }
     fmt::print("{{\"tokens\": {}, \"drafts\": {}, \"logits\": {}}}\n", tokens,

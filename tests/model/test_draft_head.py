@@ -17,8 +17,8 @@ PROMPT = random_tokens(60)
 
 @pytest.fixture
 def check_drafts(bin_dir):
-    def check(model, exact, narrow=narrowed):
-        prompt = " ".join(map(str, PROMPT))
+    def check(model, exact, narrow=narrowed, tokens=PROMPT):
+        prompt = " ".join(map(str, tokens))
         result = subprocess.run(
             [bin_dir / "write_drafts", model], input=prompt, capture_output=True, text=True
         )
@@ -48,6 +48,11 @@ def check_drafts(bin_dir):
 def test_floats(check_drafts, tmp_path, model):
     folder = save_with_draft_head(model, tmp_path)
     check_drafts(folder, folder)
+
+
+def test_a_vocabulary_with_rare_tokens(check_drafts, tmp_path):
+    folder = save_with_draft_head(RandomModel("qwen3_5", {"vocab_size": 2100}), tmp_path)
+    check_drafts(folder, folder, tokens=[8 * token for token in PROMPT])
 
 
 @pytest.mark.parametrize(

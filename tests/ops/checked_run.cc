@@ -157,7 +157,7 @@ void CheckedRun::check_value(ValueId id, Table& want) {
   const StepShape shape = shape_of(records_.back().step);
   Table got;
   for (const Launch& launch : schedule_.program_for(shape.rows()).launches) {
-    if (want.rows == 0 || !contains(launch.stores, id)) continue;
+    if (want.rows == 0 || !contains(launch.stores, id) || !is_asked_for(launch, shape)) continue;
     if (got.data.empty()) {
       got = want;
       got.data = read_value(*backend_, schedule_, shape, id);
@@ -260,7 +260,7 @@ void CheckedRun::check_drafts() {
       const int row = sequence.draft_row;
       const int32_t got = records_.back().result.drafts_of(row, kMaxDrafts)[pass];
       drafts.push_back(std::clamp(got, 0, plan_.vocabulary - 1));
-      if (!all_finite(reference_.logits()[row])) continue;
+      if (std::isnan(reference_.logits()[row][0])) continue;  // reported where it arose
       const std::vector<int32_t> history = reference_.history(reference_.row(row));
       const std::vector<float> steered =
           reference::steer(reference_.logits()[row], step, sequence, row);

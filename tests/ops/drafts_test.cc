@@ -27,6 +27,7 @@ Turn round_of(int slot, Sampling sampling = kByNoise, int drafts = kDrafts) {
             .tokens = {kLastSampled},
             .sampling = sampling,
             .draft_passes = kDrafts};
+  turn.drafts_rare_tokens = true;
   for (int i = 0; i < drafts; ++i) turn.tokens.push_back(proposed_draft(i));
   return turn;
 }
@@ -40,7 +41,8 @@ TEST_P(DraftHead, GoesOnFromEveryCountOfAcceptedDrafts) {
   CheckedRun run = start();
   run.step({{.rows = 40, .outputs = 0}});
   // The rounds cross a page.
-  StepResult last = run.step({{.rows = 13, .sampling = kByNoise, .draft_passes = kDrafts}});
+  StepResult last = run.step(
+      {{.rows = 13, .sampling = kByNoise, .draft_passes = kDrafts, .drafts_rare_tokens = true}});
   for (const int right : {3, 0, 2, 1, 3}) {
     Turn turn = round_of(0);
     if (right < kDrafts) turn.tokens[1 + right] = last.drafts[right] == 0 ? 1 : 0;
@@ -68,6 +70,7 @@ TEST_P(DraftHead, ServesAnyPartOfABatch) {
     turns.clear();
     for (int slot = 0; slot < sequences; ++slot)
       turns.push_back(round_of(slot, kByNoise, kDrafts - slot % 3));
+    for (Turn& turn : turns) turn.drafts_rare_tokens = sequences == 3;
     if (sequences == 3) {
       turns.front().draft_passes = 0;
       turns.push_back({.slot = 11, .rows = 20, .outputs = 0, .saves = {{7, 12}}});

@@ -425,7 +425,9 @@ std::vector<TestModel> other_caches() {
 
 std::vector<TestModel> with_draft_heads() {
   using enum Format;
-  return {with_draft_head("tiny", tiny_config()),
+  ModelConfig wordy = tiny_config();
+  wordy.vocabulary = 2104;
+  return {with_draft_head("rare_tokens", wordy),
           with_draft_head("narrow_fp8_kv", narrow_config(), kFloat, DType::kFP8),
           with_draft_head("flash", flash_config()),
           on_cpu_only(with_draft_head("flash_odd", flash_odd_config())),

@@ -41,7 +41,9 @@ TEST_P(DraftHeadLedger, NarrowsItsOwnHeadAndWidensNothingNew) {
   const Ledger round = make_ledger(drafting_, kRound);
   const int64_t weights = int64_t{config().vocabulary} * config().hidden_size;
   EXPECT_EQ(ending_in(round, "lm_head.weight").at(0).bytes_read, 2 * weights);
-  EXPECT_EQ(ending_in(round, "[narrowed]").at(0).bytes_read, 3 * weights * 9 / 16);
+  const int64_t common = int64_t{98304 + 512} * config().hidden_size;
+  EXPECT_EQ(ending_in(round, "[common][narrowed]").at(0).bytes_read, 3 * common * 9 / 16);
+  EXPECT_EQ(ending_in(round, "[rare][narrowed]").at(0).bytes_read, 0);
 
   const auto reasons = [](const Ledger& ledger) {
     std::set<WideReason> all;

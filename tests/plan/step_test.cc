@@ -25,7 +25,7 @@ Step valid_step() {
 TEST(Step, ShapeSeparatesShortSequencesFromLong) {
   Step step = valid_step();
   step.sequences[0].position = 30;
-  EXPECT_THAT(shape_of(step), testing::FieldsAre(2, 4, 1, 70, 5, 10, 0, 0));
+  EXPECT_THAT(shape_of(step), testing::FieldsAre(2, 4, 1, 70, 5, 10, 0, 0, false));
 }
 
 TEST(CheckStep, AcceptsAStepAtTheLimitsAndItsStandIns) {

@@ -16,6 +16,7 @@ Script::Script(const Limits& limits, int vocabulary)
 Step Script::write(const std::vector<Turn>& turns) {
   Step step = std::exchange(next_, {});
   for (const Turn& turn : turns) step.draft_passes = std::max(step.draft_passes, turn.draft_passes);
+  step.drafts_rare_tokens = std::ranges::any_of(turns, &Turn::drafts_rare_tokens);
   for (const bool is_short : {true, false}) {
     for (const Turn& turn : turns) {
       if ((turn.rows <= kMaxShortRows) == is_short) append(step, turn);

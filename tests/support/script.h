@@ -25,6 +25,7 @@ struct Turn {
   int top_logprobs = 0;
   int32_t end_token = -1;
   int draft_passes = 0;  // the step runs the most that any turn asks for
+  bool drafts_rare_tokens = false;
 };
 
 // Writes valid steps, keeping each slot's length and its pages, which it hands out shuffled.

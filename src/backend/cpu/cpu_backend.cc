@@ -107,7 +107,8 @@ class CpuBackend final : public Backend {
     const Op& op = launch.ops.front();
     if (std::holds_alternative<op::SelectDrafting>(op)) state_.open_draft_passes(context);
     // A launch whose results nobody reads has nowhere to put them.
-    if (!launch.stores.empty()) kernels_[index](context, launch);
+    if (!launch.stores.empty() && (context.shape.drafts_rare_tokens || !launch.for_rare_tokens))
+      kernels_[index](context, launch);
     if (std::holds_alternative<op::Sample>(op)) state_.commit(context);
     if (std::holds_alternative<op::Propose>(op)) state_.take_drafts(context, launch.pass);
   }

@@ -77,7 +77,7 @@ class Sampler {
   int draw(const float* logits, std::span<const TokenBias> biases, const uint32_t* mask,
            int position, TokenAt token_at) {
     if (sampling_.has_penalties() || !biases.empty() || mask != nullptr) {
-      convert(logits, count_, steered_);
+      if (logits != steered_) convert(logits, count_, steered_);
       for (const TokenBias& bias : biases) {
         if (bias.token < count_) steered_[bias.token] += bias.bias;
       }
@@ -237,6 +237,21 @@ inline void report_logprobs(const float* logits, int vocabulary, int top_logprob
   for (TokenLogprob& entry : likeliest) entry.logprob = entry.logprob - top - log_sum;
 }
 
+// Puts a row's logits for common and rare tokens in the vocabulary's order.
+inline const float* join_logits(const Context& context, const op::Propose& op, int row,
+                                float* whole) {
+  const Table<float> common = context.table<float>(op.logits);
+  if (op.rare.count() == 0) return common[row];
+  std::copy_n(common[row], op.rare.first, whole);
+  if (context.shape.drafts_rare_tokens) {
+    std::copy_n(context.table<float>(op.rare_logits)[row], op.rare.count(), whole + op.rare.first);
+  } else {
+    std::fill_n(whole + op.rare.first, op.rare.count(), -kInfinity);
+  }
+  std::copy(common[row] + op.rare.first, common[row] + common.width, whole + op.rare.end);
+  return whole;
+}
+
 // Draws the tokens of a Sample or a Propose. What comes of them is left to StepState.
 template <class Sample>
 void sample(const Context& context, const Launch& launch) {
@@ -260,6 +275,7 @@ void sample(const Context& context, const Launch& launch) {
         const int output = sequence.first_output + i;
         if (output % lanes != lane) continue;
         const float* row = logits[output];
+        if constexpr (kDrafts) row = join_logits(context, op, output, scores);
         int token = kDrafts ? kNoTarget : context.step.targets[output];
         if (token == kNoTarget) {
           const int position =

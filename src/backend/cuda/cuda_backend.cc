@@ -102,8 +102,8 @@ class CudaBackend final : public Backend {
       check(cudaGraphLaunch(graph->second.get(), gpu_.stream));
       if (shape.draft_passes > 0) {
         const Program* program = &schedule_.program_for(padded.rows());
-        const auto passes =
-            draft_graphs_.lower_bound({program, shape.draft_passes, shape.drafting});
+        const auto passes = draft_graphs_.lower_bound(
+            {program, shape.draft_passes, shape.drafts_rare_tokens, shape.drafting});
         check(cudaGraphLaunch(passes->second.get(), gpu_.stream));
       }
     }
@@ -172,10 +172,13 @@ class CudaBackend final : public Backend {
       for (int drafting = 0; drafting < most_drafting;) {
         drafting = std::min(next_bucket(drafting), most_drafting);
         for (int passes = 1; passes <= schedule_.plan.draft_passes; ++passes) {
-          // With no rows of its own, a step has only its passes to launch.
-          const StepShape shape{.drafting = drafting, .draft_passes = passes};
-          draft_graphs_[{&program, passes, drafting}] =
-              capture(gpu_.stream, [&] { enqueue_launches(program, shape, 0); });
+          for (const bool rare : {false, true}) {
+            // With no rows of its own, a step has only its passes to launch.
+            const StepShape shape{
+                .drafting = drafting, .draft_passes = passes, .drafts_rare_tokens = rare};
+            draft_graphs_[{&program, passes, rare, drafting}] =
+                capture(gpu_.stream, [&] { enqueue_launches(program, shape, 0); });
+          }
         }
       }
     }
@@ -246,8 +249,9 @@ class CudaBackend final : public Backend {
   NgramFetcher ngrams_;
   PinnedMemory progress_ = allocate_pinned(limits_.slots * int64_t{sizeof(SlotProgress)});
   std::map<int, Graph> graphs_;  // by rows
-  // What follows one of those, by its program, the passes and the sequences that draft.
-  std::map<std::tuple<const Program*, int, int>, Graph> draft_graphs_;
+  // What follows one of those, by its program, the passes, their tokens and the sequences that
+  // draft.
+  std::map<std::tuple<const Program*, int, bool, int>, Graph> draft_graphs_;
   uint64_t submitted_ = 0;
   uint64_t collected_ = 0;
   StepResult result_;

@@ -1,6 +1,7 @@
 // The ops that only a draft head has.
 
 #include <algorithm>
+#include <cmath>
 
 #include "backend/reference/reference.h"
 
@@ -47,6 +48,16 @@ void Reference::run(const op::SelectDrafting& op) {
   pass_ = 0;
 }
 
-void Reference::run(const op::Propose& op) { logits_ = op.logits; }
+void Reference::run(const op::Propose& op) {
+  logits_ = Table(std::ssize(rows_), plan_.vocabulary);
+  for (int64_t r = 0; r < logits_.rows; ++r) {
+    for (int token = 0, common = 0; token < logits_.width; ++token) {
+      logits_[r][token] = !op.rare.holds(token) ? values_[op.logits][r][common++]
+                          : step_.drafts_rare_tokens
+                              ? values_[op.rare_logits][r][token - op.rare.first]
+                              : -INFINITY;
+    }
+  }
+}
 
 }  // namespace strait::reference

@@ -323,6 +323,6 @@ void Reference::run(const op::SelectOutputs& op) {
   }
 }
 
-void Reference::run(const op::Sample& op) { logits_ = op.logits; }
+void Reference::run(const op::Sample& op) { logits_ = values_[op.logits]; }
 
 }  // namespace strait::reference

@@ -45,7 +45,7 @@ class Reference {
 
   // Of the latest forward() or draft pass.
   const Step& step() const { return step_; }
-  const Table& logits() const { return values_[logits_]; }
+  const Table& logits() const { return logits_; }
   const Row& row(int64_t index) const { return rows_[index]; }
   const Row& output(int64_t index) const { return rows_[output_rows_[index]]; }
   // Up to the row, and in a draft pass one token further.
@@ -134,7 +134,7 @@ class Reference {
   std::vector<Row> rows_;
   std::vector<int> output_rows_;
   std::vector<Table> values_;
-  ValueId logits_ = kNoValue;
+  Table logits_;
 
   std::map<int64_t, int32_t> tokens_;                               // by place
   std::map<ValueId, std::vector<KeyValue>> caches_;                 // by place

@@ -34,7 +34,16 @@ struct Arguments {
   SlotProgress* progress;
   Rows<float> scratch;
   int groups;
-  int pass;  // of a Propose
+  // Of a Propose.
+  int pass;
+  op::RareTokens rare;
+  Rows<float> rare_logits;  // absent if the step does not draft those
+
+  STRAIT_DEVICE float logit(int output, int token) const {
+    if (rare.holds(token)) return rare_logits ? rare_logits[output][token - rare.first] : -INFINITY;
+    const int column = token >= rare.end ? token - rare.count() : token;
+    return column < logits.width ? logits[output][column] : -INFINITY;
+  }
 
   // A draft is drawn as the token of the next position will be.
   STRAIT_DEVICE int position_of(const StepTables::Row& row) const {
@@ -100,7 +109,7 @@ __global__ void __launch_bounds__(kGroupsABlock* kWarp)
   Summary summary{-INFINITY, 0, 0};
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    logits[i] = token_at(i) < a.logits.width ? a.logits[output][token_at(i)] : -INFINITY;
+    logits[i] = a.logit(output, token_at(i));
     summary.raw_top = max(summary.raw_top, logits[i]);
   }
   summary.raw_top = reduce_lanes(summary.raw_top, Max{});
@@ -349,31 +358,37 @@ __global__ void commit_kernel(const __grid_constant__ Arguments a) {
 
 // For a Sample or a Propose.
 template <class Op>
-Arguments start_drawing(const Call& call) {
-  const auto& op = call.op<Op>();
-  const Rows<float> logits = call.value<float>(op.logits);
-  const Arguments a{call.step,
-                    logits,
-                    call.value<int32_t>(op.history),
-                    reinterpret_cast<SlotProgress*>(call.value<int32_t>(op.progress).data),
-                    call.value<float>(call.launch.scratch.front()),
-                    ceil_div(logits.width, kGroup),
-                    call.launch.pass};
-  if (const int outputs = call.shape.outputs; outputs > 0) {
-    call.start(summarise_kernel, dim3(ceil_div(a.groups, kGroupsABlock), outputs),
-               kGroupsABlock * kWarp, 0, a);
-    call.start(draw_kernel, outputs, kDrawThreads, 0, a);
-  }
-  return a;
+Arguments arguments_of(const Call& call, const Op& op) {
+  return {call.step,
+          call.value<float>(op.logits),
+          call.value<int32_t>(op.history),
+          reinterpret_cast<SlotProgress*>(call.value<int32_t>(op.progress).data),
+          call.value<float>(call.launch.scratch.front()),
+          ceil_div(call.schedule.plan.vocabulary, kGroup),
+          call.launch.pass};
+}
+
+void start_drawing(const Call& call, const Arguments& a) {
+  const int outputs = call.shape.outputs;
+  call.start(summarise_kernel, dim3(ceil_div(a.groups, kGroupsABlock), outputs),
+             kGroupsABlock * kWarp, 0, a);
+  call.start(draw_kernel, outputs, kDrawThreads, 0, a);
 }
 
 }  // namespace
 
 void sample(const Call& call) {
-  const Arguments a = start_drawing<op::Sample>(call);
+  const Arguments a = arguments_of(call, call.op<op::Sample>());
+  if (call.shape.outputs > 0) start_drawing(call, a);
   call.start(commit_kernel, ceil_div(call.shape.sequences(), kWarp), kWarp, 0, a);
 }
 
-void propose(const Call& call) { start_drawing<op::Propose>(call); }
+void propose(const Call& call) {
+  const auto& op = call.op<op::Propose>();
+  Arguments a = arguments_of(call, op);
+  a.rare = op.rare;
+  if (call.shape.drafts_rare_tokens) a.rare_logits = call.value<float>(op.rare_logits);
+  start_drawing(call, a);
+}
 
 }  // namespace strait::cuda
