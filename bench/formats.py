@@ -68,7 +68,7 @@ def config_for(device: str) -> dict[str, object]:
 def measure(options: argparse.Namespace, config: Path, name: str) -> Speeds:
     command = [options.strait, "bench", config, "--load-format", "dummy", "--profile", "--json"]
     command += ["--device", options.device, "--input-len", SIZES[options.device][2]]
-    command += ["--output-len", 16, "--repeats", 1]
+    command += ["--output-len", 16, "--repeats", 1, "--no-speculative"]
     if name != "bf16":
         command += ["--quantization", name]
     words = [str(word) for word in command]

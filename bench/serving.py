@@ -77,7 +77,7 @@ def engine_throughput(options: argparse.Namespace, concurrency: int, sequences: 
         "max_num_seqs": min(concurrency, sequences),
         "repeats": options.repeats,
     }
-    command = [options.strait, "bench", options.model, "--json"]
+    command = [options.strait, "bench", options.model, "--json", "--no-speculative"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     words = [part for word in options.flags for part in word.split("=", 1)]
     command += [f"{a}={b}" for a, b in zip(words, words[1:], strict=False) if a in ENGINE_FLAGS]
@@ -257,7 +257,8 @@ def main() -> None:
         if options.model.endswith(".json"):
             make_model_folder(Path(options.model), options.tokenizer, Path(scratch, "model"))
             options.model = f"{scratch}/model"
-            options.flags += ["--load-format", "dummy"]
+            # Whether a random model accepts its drafts says nothing.
+            options.flags += ["--load-format", "dummy", "--no-speculative"]
         command = [options.strait, "serve", options.model, *options.flags]
         with start_server(command, Path(scratch, "log")) as server:
             rates = asyncio.run(measure(server, options))

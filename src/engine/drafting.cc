@@ -84,6 +84,9 @@ void Scheduler::choose_depths(Batch& batch) const {
   const auto checking = [&](int rows) { return costs.model.seconds(replies, rows, context); };
   const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
 
+  constexpr double kRepliesOfAWait = 64;  // whose tokens take the host as long again
+  const double wait = costs.wait * (1 + replies / kRepliesOfAWait);
+
   int rows = replies;
   double tokens = replies;
   double seconds = checking(rows);
@@ -103,7 +106,7 @@ void Scheduler::choose_depths(Batch& batch) const {
         gain += share.chance;
       }
       const double drafting = !looked_up   ? pass.seconds(count, count, context)
-                              : depth == 0 ? costs.wait
+                              : depth == 0 ? wait
                                            : 0;
       const double cost = checking(rows + count) - checking(rows) + drafting;
       if (gain * seconds <= tokens * cost) continue;

@@ -88,9 +88,9 @@ PREDICTABLE = [name for name in RELEASES if not re.search("f32_scales|desc_act|a
 @pytest.mark.parametrize("name", PREDICTABLE)
 def test_the_config_alone_predicts_the_stored_formats(published, inspect_values, name):
     def weights(*options):
-        values = inspect_values(
-            published(name)[1], "--device", "cpu", *RELEASES[name].options, *options
-        )
+        # Some of these configs promise a draft head that was not saved.
+        options += ("--device", "cpu", "--no-speculative")
+        values = inspect_values(published(name)[1], *RELEASES[name].options, *options)
         spelled_by = {"weight": "format", "mapped": "dtype"}
         return {v["name"]: v[spelled_by[v["kind"]]] for v in values if v["kind"] in spelled_by}
 
