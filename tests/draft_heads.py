@@ -67,7 +67,7 @@ class DraftHead:
     """Of the checkpoint in `folder`, in f32."""
 
     def __init__(self, folder):
-        tensors = {}
+        tensors: dict = {}
         for file in folder.glob("*.safetensors"):
             tensors |= load_file(file)
         self.tensors = {name: tensor.float() for name, tensor in tensors.items()}

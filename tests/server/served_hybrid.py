@@ -79,7 +79,7 @@ def random_tensors():
             tensors[layer + "linear_attn.A_log"] = np.array([-6.0, -1.0])
             tensors[layer + "linear_attn.dt_bias"] = normal(2)
             tensors[layer + "linear_attn.norm.weight"] = 1 + normal(16)
-    head = {"fc": (HIDDEN, 2 * HIDDEN)}
+    head: dict = {"fc": (HIDDEN, 2 * HIDDEN)}
     head |= dict.fromkeys(["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"], (HIDDEN,))
     for name, shape in (LAYER_SHAPES | MIXER_SHAPES["full_attention"]).items():
         head["layers.0." + name] = shape
