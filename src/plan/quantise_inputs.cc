@@ -62,6 +62,9 @@ class Rewriter {
       // Straight after the op that makes x, so that one kernel can do both.
       auto after = ops_.end();
       while (std::ranges::count(operands_of(after[-1]).writes, product.x) == 0) --after;
+      // But a draft head's token and state are normalised in one kernel, which nothing may split.
+      if (after - ops_.begin() > 1 && std::holds_alternative<op::EmbedNext>(after[-2]))
+        after = ops_.end();
       ops_.emplace(after, copy->second);
     }
     product.x = copy->second.codes;

@@ -56,6 +56,17 @@ TEST_P(DraftHeadLedger, NarrowsItsOwnHeadAndWidensNothingNew) {
   EXPECT_EQ(reasons(round), reasons(make_ledger(plain_, kDecode)));
 }
 
+TEST_P(DraftHeadLedger, HasKernelsWhenEveryMatrixTakesAnFp8Input) {
+  Plan plan = record_model(config(), nullptr, DType::kBF16, 3, {}, 3);
+  for (Weight& weight : plan.weights) {
+    if (!weight.is_matrix) continue;
+    weight.format = Format::kFp8Block;
+    weight.fp8_input = true;
+  }
+  EXPECT_LT(bytes_moved(make_schedule(plan, plain_.options), kRound),
+            bytes_moved(drafting_, kRound));
+}
+
 INSTANTIATE_TEST_SUITE_P(, DraftHeadLedger,
                          RealSchedule::of({{"27b", models::qwen3_6_27b()},
                                            {"35b", models::qwen3_6_35b_a3b()},
