@@ -76,6 +76,7 @@ class Chooser {
       : fuser_(plan, few_rows || !options.fp8_products ? plan.ops : with_quantised_inputs(plan)),
         plan_(plan),
         limits_(options.limits),
+        hopper_(options.fp8_products),
         few_rows_(few_rows) {}
 
   std::vector<Launch> run() && {
@@ -149,15 +150,19 @@ class Chooser {
   void attention() {
     fuser_.take("rotate_store", 3);
     const Attend attend = *fuser_.peek<Attend>();
-    const size_t ops = fuser_.sees<SigmoidGate>(1) ? 2 : 1;
+    size_t ops = fuser_.sees<SigmoidGate>(1) ? 2 : 1;
+    if (attend.head_size % Quantise::kBlock == 0) ops += quantises(ops);
     fuser_.take("attend_splits", ops, few_rows_ ? RowSet::kAll : RowSet::kShort);
     // Each head's sum of values, its largest score and its sum of weights, padded to 16 bytes.
-    fuser_.add_scratch({.name = name(attend.out, "_partials"),
-                        .dtype = DType::kF32,
-                        .extent = Extent::kSplits,
-                        .width = int64_t{attend.heads} * (attend.head_size + 4),
-                        .reason = WideReason::kSplitSums});
-    if (!few_rows_) fuser_.take("attend_tiles", ops, RowSet::kLong);
+    const ValueId partials =
+        fuser_.add_scratch({.name = name(attend.out, "_partials"),
+                            .dtype = DType::kF32,
+                            .extent = Extent::kSplits,
+                            .width = int64_t{attend.heads} * (attend.head_size + 4),
+                            .reason = WideReason::kSplitSums});
+    if (few_rows_) return;
+    fuser_.take("attend_tiles", ops, RowSet::kLong);
+    fuser_.share_scratch(partials);
   }
 
   bool draft_head_kernel() {
@@ -274,38 +279,70 @@ class Chooser {
     const auto is_bf16 = [&](const Segment& part) {
       return plan_.weights[part.matrix].type_name() == "bf16";
     };
-    fuser_.take(fp8 ? "matmul_fp8" : "matmul", 1);
-    if (!fp8 && std::ranges::none_of(project.segments, is_bf16)) return;
+    size_t ops = 1;
+    if (fp8) {
+      // The other parts of the projection join the launch, and so does the gate.
+      const Project* rest = fuser_.peek<Project>(ops);
+      if (rest != nullptr && buffer_of(*rest) == buffer_of(project) && is_direct(*rest) &&
+          project.segments.size() + rest->segments.size() <= kCudaMaxSegments) {
+        ++ops;
+      }
+      const SwiGlu* swiglu = fuser_.peek<SwiGlu>(ops);
+      if (swiglu != nullptr && holds_gate_and_up(project, *swiglu)) ops += 1 + quantises(ops + 1);
+    }
+    require_at_most(std::ssize(project.segments), kCudaMaxSegments, "a count of mixed formats");
+    fuser_.take(fp8 ? "matmul_fp8" : "matmul", ops);
+    if (std::ranges::none_of(project.segments, is_bf16)) return;
     fuser_.add_scratch({.name = name(project.outs.front(), "_workspace"),
                         .dtype = DType::kI32,
                         .extent = Extent::kOnce,
                         .width = kGemmWorkspaceBytes / 4});
-    if (!fp8) return;
-    // cuBLASLt takes the input's scales block by block.
-    Value by_block = plan_.values[project.x_scales];
-    by_block.name += "_by_block";
-    fuser_.add_scratch(by_block);
   }
 
   void experts() {
     const Route route = *fuser_.peek<Route>();
-    const int64_t count = plan_.values[route.logits].width;
+    const auto count = static_cast<int>(plan_.values[route.logits].width);
     fuser_.take("route", 1);
     const ValueId order = fuser_.add_scratch(
         {.name = name(route.experts, "_order"), .dtype = DType::kI32, .width = route.chosen});
-    const ValueId starts = fuser_.add_scratch({.name = name(route.experts, "_starts"),
-                                               .dtype = DType::kI32,
-                                               .extent = Extent::kOnce,
-                                               .width = 2 * (count + 1)});
-    const auto take_product = [&](std::string_view kernel) {
-      if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
-      fuser_.take(kernel, 1);
-      fuser_.share_scratch(order);
-      fuser_.share_scratch(starts);
+    const auto add_table = [&](std::string_view suffix, int width) {
+      return fuser_.add_scratch({.name = name(route.experts, suffix),
+                                 .dtype = DType::kI32,
+                                 .extent = Extent::kOnce,
+                                 .width = width});
     };
-    take_product("experts_up_matmul");
+    const ValueId tiles =
+        add_table("_tiles", 4 * (1 + cuda_expert_tiles(limits_.rows * route.chosen, count)));
+    add_table("_counts", kCudaRoutingBlocks * count);
+    const auto take_product = [&](std::string_view kernel, size_t ops) {
+      fuser_.take(kernel, ops);
+      fuser_.share_scratch(order);
+      fuser_.share_scratch(tiles);
+    };
+
+    if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
+    take_product("experts_up_matmul",
+                 1 + (is_direct(*fuser_.peek<ExpertsUp>()) ? quantises(1) : 0));
     if (fuser_.sees<Quantise>()) fuser_.take("quantise", 1);
-    take_product("experts_down_matmul");
+    if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
+    const Project* shared = fuser_.peek<Project>(1);
+    const bool together =
+        shared != nullptr && is_direct(*shared) && is_direct(*fuser_.peek<ExpertsDown>());
+    take_product("experts_down_matmul", together ? 2 : 1);
+  }
+
+  // Whether Hopper's tensor cores read the op's weights as they are stored.
+  template <class Product>
+  bool is_direct(const Product& product) const {
+    return hopper_ && (product.x_scales != kNoValue ||
+                       std::ranges::all_of(operands_of(product).weights, [&](WeightId id) {
+                         return !plan_.weights[id].is_matrix ||
+                                plan_.weights[id].type_name() == "bf16";
+                       }));
+  }
+
+  ValueId buffer_of(const Project& project) const {
+    return plan_.values[project.outs.front()].buffer;
   }
 
   // How many ops a kernel takes on by also writing the FP8 copy of its result.
@@ -325,6 +362,7 @@ class Chooser {
   Fuser fuser_;
   const Plan& plan_;
   const Limits& limits_;
+  bool hopper_;
   bool few_rows_;
   ValueId step_ = kNoValue;
 };
@@ -349,7 +387,9 @@ int64_t cuda_weight_bytes(const Weight& weight) {
   const int rows = cuda_padded_rows(weight);
   if (is_fp8(weight.format)) return Fp8Rows{rows, weight.columns}.bytes();
   if (weight.quantised()) return Bricks(layout_of(weight.format)).row_at(rows, weight.columns);
-  return weight.is_matrix ? rows * weight.row_bytes() : weight.bytes();
+  if (!weight.is_matrix) return weight.bytes();
+  // The last chunk of a row may go on past its end.
+  return rows * weight.row_bytes() + (weight.columns % kCudaFloatColumns != 0 ? 128 : 0);
 }
 
 }  // namespace strait

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "plan/schedule.h"
@@ -25,6 +26,17 @@ inline constexpr int kCudaMaxVocabulary = 1 << 19;
 
 // A product takes this many columns of a float matrix at a time.
 inline constexpr int kCudaFloatColumns = 64;
+
+// A product of many rows takes this many at a time.
+inline constexpr int kCudaTileRows = 128;
+
+// The most such tiles that the experts have.
+constexpr int cuda_expert_tiles(int routes, int experts) {
+  return std::min(routes, routes / kCudaTileRows + experts);
+}
+
+// At most so many blocks share the routing of a step.
+inline constexpr int kCudaRoutingBlocks = 64;
 
 // Matrices have zero rows added up to a multiple of this.
 inline constexpr int kCudaRowAlignment = 16;

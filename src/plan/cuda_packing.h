@@ -4,7 +4,7 @@
 
 namespace strait {
 
-// How the GPU holds an FP8 matrix, which is how cuBLASLt wants it: row-major codes, padded to whole
+// How the GPU holds an FP8 matrix: row-major codes, padded to whole
 // blocks, and then the f32 scales of all rows for the first block, for the second, and so on.
 struct Fp8Rows {
   static constexpr int kBlock = 128;

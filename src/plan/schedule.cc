@@ -168,9 +168,7 @@ int64_t capacity_of(Extent extent, const Limits& limits, int max_rows) {
     case Extent::kOutputs:
       return std::min(max_rows, limits.outputs);
     case Extent::kSplits:
-      return std::max<int64_t>(
-          kSplitsOfAStep,
-          2 * std::min<int64_t>(max_rows, int64_t{limits.sequences} * kMaxShortRows));
+      return kSplitRowsOfAStep;
     case Extent::kPages:
       return limits.pages;
     case Extent::kSlots:
@@ -192,8 +190,13 @@ int64_t rows_of(Extent extent, RowSet rows, const StepShape& shape) {
       return tokens;
     case Extent::kOutputs:
       return shape.outputs;
-    case Extent::kSplits:
-      return tokens * std::min(context_splits(shape.short_rows), shape.context / kPageTokens + 1);
+    case Extent::kSplits: {
+      // An estimate, for two key heads. Only the device knows how it cuts.
+      const int64_t splits =
+          std::min<int64_t>(kSplitRowsOfAStep / 16 / std::max({sequences, tokens / 16, int64_t{1}}),
+                            shape.context / kPageTokens + 1);
+      return splits > 1 ? tokens * splits : 0;
+    }
     case Extent::kPages:
       return ceil_div<int64_t>(sequences * shape.context + tokens, kPageTokens);
     case Extent::kSlots:

@@ -247,11 +247,8 @@ struct StepShape {
   }
 };
 
-// A GPU cuts each short row's context into at most this many splits, so that few rows fill it.
-inline constexpr int kSplitsOfAStep = 256;
-constexpr int context_splits(int short_rows) {
-  return std::clamp(kSplitsOfAStep / std::max(short_rows, 1), 2, 128);
-}
+// A GPU cuts the contexts of few rows into splits. All their rows together are at most so many.
+inline constexpr int kSplitRowsOfAStep = 1056;
 
 StepShape shape_of(const Step& step);
 

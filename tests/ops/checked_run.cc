@@ -55,7 +55,8 @@ double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
       std::ranges::all_of(operands_of(*std::ranges::find_if(launch.ops, makes_it)).reads,
                           [&](ValueId input) { return contains(launch.loads, input); });
   const DType dtype = plan.values[id].dtype;
-  if (rounds_weights(plan, launch)) return tolerance(plan.dtype, /*narrow_operands=*/true);
+  if (dtype != DType::kFP8 && rounds_weights(plan, launch))
+    return tolerance(plan.dtype, /*narrow_operands=*/true);
   return tolerance(inputs_seen || dtype == DType::kI32 || dtype == DType::kFP8 ? dtype : plan.dtype,
                    launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
 }

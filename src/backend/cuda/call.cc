@@ -1,8 +1,18 @@
 #include "backend/cuda/call.h"
 
+#include <array>
+
 #include "base/error.h"
+#include "plan/cuda_packing.h"
 
 namespace strait::cuda {
+namespace {
+
+cudaLaunchAttribute in_clusters(unsigned blocks) {
+  return {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {blocks, 1, 1}}};
+}
+
+}  // namespace
 
 void check(cudaError_t status) {
   if (status == cudaErrorMemoryAllocation) {
@@ -15,27 +25,54 @@ void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLAS failed: {}", cublasLtGetStatusString(status));
 }
 
+int Gpu::configure(const void* kernel) {
+  if (const auto known = static_shared_bytes.find(kernel); known != static_shared_bytes.end())
+    return known->second;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_bytes - static_cast<int>(attributes.sharedSizeBytes)));
+  // Two kernels overlap on a multiprocessor only if they split its memory the same way.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared));
+  return static_shared_bytes[kernel] = static_cast<int>(attributes.sharedSizeBytes);
+}
+
+void Gpu::launch_on_half(const void* kernel, int blocks, int threads, int shared, void* arguments) {
+  const int own = configure(kernel);
+  const bool fits = dependent_launch && blocks <= multiprocessors && own + shared <= smaller_half();
+  const bool larger = fits && !took_larger_half;
+  if (fits) shared = (larger ? larger_half() : smaller_half()) - own;
+  launch(kernel, larger ? multiprocessors : blocks, threads, shared, arguments, true);
+  took_larger_half = larger;
+}
+
 void Gpu::launch(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
-                 bool dependent) {
-  if (configured_kernels.insert(kernel).second) {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel));
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_bytes - static_cast<int>(attributes.sharedSizeBytes)));
-    // Two kernels overlap on a multiprocessor only if they split its memory the same way.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared));
-  }
-  if (shared > shared_bytes) {
-    fail("this model needs {} bytes of shared memory and the GPU has {}; use --device cpu", shared,
+                 bool dependent, unsigned cluster) {
+  took_larger_half = false;
+  if (const int needed = configure(kernel) + shared; needed > shared_bytes) {
+    fail("this model needs {} bytes of shared memory and the GPU has {}; use --device cpu", needed,
          shared_bytes);
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,   dim3(threads), static_cast<size_t>(shared),
-                                  stream, &overlap,      dependent && dependent_launch ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{grid, dim3(threads), static_cast<size_t>(shared), stream,
+                            attributes.data()};
+  if (dependent && dependent_launch) {
+    attributes[config.numAttrs++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                     .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (cluster > 1) attributes[config.numAttrs++] = in_clusters(cluster);
   check(cudaLaunchKernelExC(&config, kernel, &arguments));
+}
+
+int Gpu::most_clusters(const void* kernel, int threads, int shared, unsigned cluster) {
+  configure(kernel);
+  cudaLaunchAttribute size = in_clusters(cluster);
+  const cudaLaunchConfig_t config{cluster, dim3(threads), static_cast<size_t>(shared),
+                                  stream,  &size,         1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  return count;
 }
 
 Rows<std::byte> Call::bytes(ValueId id) const {
@@ -57,7 +94,10 @@ WeightView Call::weight(WeightId id) const {
           weight.rows,
           weight.columns,
           weight.format,
-          cuda_padded_rows(weight)};
+          cuda_padded_rows(weight),
+          is_fp8(weight.format) ? Fp8Rows{0, weight.columns}.stride()
+          : weight.quantised()  ? 0
+                                : static_cast<int>(weight.row_bytes())};
 }
 
 NormView Call::norm(const op::NormWeight& norm) const {

@@ -5,7 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "plan/cuda_kernels.h"
 #include "plan/cuda_step.h"
@@ -39,6 +39,7 @@ struct WeightView {
   int columns = 0;
   Format format = Format::kFloat;
   int padded_rows = 0;  // of all groups
+  int row_bytes = 0;    // if it is row-major
 };
 
 struct NormView {
@@ -57,10 +58,24 @@ struct Gpu {
   std::byte* weights = nullptr;
   std::byte* cache = nullptr;
   std::byte* arena = nullptr;
-  std::unordered_set<const void*> configured_kernels;
+  std::unordered_map<const void*, int> static_shared_bytes;  // of each kernel that has run
+  bool took_larger_half = false;                             // the latest kernel did
+
+  // Two blocks of shared memory that fill a multiprocessor, with the 1,024 bytes that the driver
+  // adds to each. Two of the larger do not fit.
+  int smaller_half() const { return (shared_bytes - 1024) / 2 - 128; }
+  int larger_half() const { return smaller_half() + 256; }
 
   void launch(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
-              bool dependent);
+              bool dependent, unsigned cluster = 1);
+
+  // How many clusters of so many blocks can run at once.
+  int most_clusters(const void* kernel, int threads, int shared, unsigned cluster);
+
+  void launch_on_half(const void* kernel, int blocks, int threads, int shared, void* arguments);
+
+  // Returns the bytes of its own shared arrays.
+  int configure(const void* kernel);
 };
 
 // One launch of a program, for the host function that starts its kernels. In a graph `shape` is the
@@ -101,6 +116,16 @@ struct Call {
   void start(void (*kernel)(Arguments), dim3 grid, int threads, int shared,
              Arguments arguments) const {
     gpu.launch(reinterpret_cast<const void*>(kernel), grid, threads, shared, &arguments, true);
+  }
+
+  // The same for a kernel that should have one block on each multiprocessor, beside one of the
+  // kernel before. The card would put two on some and none on others, which doubles the time. So
+  // such kernels take the larger and the smaller half in turns, and the larger is started on every
+  // multiprocessor: blocks from `blocks` on must call hold_place().
+  template <class Arguments>
+  void start_on_half(void (*kernel)(Arguments), int blocks, int threads, int shared,
+                     Arguments arguments) const {
+    gpu.launch_on_half(reinterpret_cast<const void*>(kernel), blocks, threads, shared, &arguments);
   }
 
  private:

@@ -17,6 +17,24 @@ STRAIT_DEVICE Shared shared_address(const void* pointer) {
   return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
 
+// For the blocks that Call::start_on_half() adds. Each keeps its half of a multiprocessor for about
+// as long as the next kernel's blocks take to be placed.
+STRAIT_DEVICE void hold_place(uint32_t nanoseconds = 1700) {
+  await_previous();
+#if __CUDA_ARCH__ >= 900
+  // Not by the multiprocessor's clock, since a block may be moved to another.
+  const auto now = [] {
+    uint32_t time;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+    return time;
+  };
+  if (threadIdx.x < kWarp) {
+    for (const uint32_t start = now(); now() - start < nanoseconds;) __nanosleep(64);
+  }
+  __syncthreads();
+#endif
+}
+
 // A load that the compiler neither moves nor merges with another, for where registers are short.
 STRAIT_DEVICE float4 load_now(const void* source) {
   float4 four;
@@ -54,10 +72,16 @@ struct CopyOnce {
 
 // Hides from ptxas that part of an address is the same in all lanes. In CUDA 13.0 it makes an
 // illegal instruction of a copy that has both such a part and a cache policy.
-STRAIT_DEVICE Shared opaque(Shared address) { return __shfl_sync(kAllLanes, address, lane_id()); }
+STRAIT_DEVICE Shared opaque(Shared address) {
+  return __shfl_sync(kAllLanes, address + lane_id(), lane_id()) - lane_id();
+}
 
 STRAIT_DEVICE void copy_word_async(Shared target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
+
+STRAIT_DEVICE void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 // Closes a group of copies.
@@ -80,12 +104,17 @@ STRAIT_DEVICE void wait_for_copies(int pending) {
   if constexpr (kCase > 0) wait_for_copies<kCase - 1>(pending);
 }
 
-// Makes what every thread has written, or copied and waited for, visible to the block and its
-// tensor cores.
-STRAIT_DEVICE void publish() {
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+STRAIT_DEVICE void fence_for_engines() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+// Makes what every thread has written, or copied and waited for, visible to the block and its
+// tensor cores.
+STRAIT_DEVICE void publish() {
+  fence_for_engines();
   __syncthreads();
 }
 

@@ -7,6 +7,10 @@
 
 #define STRAIT_DEVICE __device__ __forceinline__
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define STRAIT_HOPPER
+#endif
+
 namespace strait::cuda {
 
 inline constexpr int kWarp = 32;
@@ -40,6 +44,11 @@ STRAIT_DEVICE void let_next_start() {
 STRAIT_DEVICE void await_previous() {
   wait_for_previous();
   let_next_start();
+}
+
+// Of numbers below 2^20, in a fifth of the instructions that integers take.
+STRAIT_DEVICE int quotient(int value, int divisor) {
+  return static_cast<int>(__fdividef(value + 0.5F, divisor));
 }
 
 STRAIT_DEVICE float rounded(float value) { return __bfloat162float(__float2bfloat16(value)); }
@@ -142,6 +151,32 @@ STRAIT_DEVICE T reduce_lanes(T value, Combine combine) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+// The sum over this lane and those below it.
+template <class T>
+STRAIT_DEVICE T sum_through_lane(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += lower;
+  }
+  return value;
+}
+
+// The largest magnitude in a piece of bf16...
+STRAIT_DEVICE float largest_of(uint4 bits) {
+  const auto larger = [](uint32_t a, uint32_t b) {
+    return __vmaxu2(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+  };
+  const uint32_t pair = __vmaxu2(larger(bits.x, bits.y), larger(bits.z, bits.w));
+  return __uint_as_float(max(pair << 16, pair & 0xFFFF0000));
+}
+
+// ... and in those of this half of the warp.
+STRAIT_DEVICE float largest_of_half_warp(uint4 bits) {
+  return __uint_as_float(
+      __reduce_max_sync(0xFFFF << (lane_id() & 16), __float_as_uint(largest_of(bits))));
 }
 
 // Over a block of kThreads, in a fixed order; every thread gets the result.

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/device/basics.cuh"
 
-// Single instructions that turn narrow codes into pairs of bf16.
+// Single instructions that turn narrow codes into pairs of 16-bit floats.
 namespace strait::cuda {
 
 // Unlike __byte_perm, a selector's high bit spreads the chosen byte's sign.
@@ -37,5 +37,24 @@ STRAIT_DEVICE uint32_t widen_fp8(uint32_t word, uint32_t selectors) {
 }
 inline constexpr uint32_t kLowBytes = 0x9180;
 inline constexpr uint32_t kHighBytes = 0xB3A2;
+
+// Four FP8 bytes as two pairs of f16, each of which stands for kFp8OfAHalf times as much.
+#if __CUDA_ARCH__ >= 890
+inline constexpr float kFp8OfAHalf = 1;
+STRAIT_DEVICE uint2 fp8_to_halves(uint32_t word) {
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; "
+      "cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(word));
+  return pairs;
+}
+#else
+inline constexpr float kFp8OfAHalf = 256;
+STRAIT_DEVICE uint2 fp8_to_halves(uint32_t word) {
+  return {permute(word, 0, kLowBytes) << 7 & twice(0xBF80),
+          permute(word, 0, kHighBytes) << 7 & twice(0xBF80)};
+}
+#endif
 
 }  // namespace strait::cuda

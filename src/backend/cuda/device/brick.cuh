@@ -37,13 +37,12 @@ class BrickShare {
   STRAIT_DEVICE uint32_t tiny_pair(int p) const {
     if constexpr (kCodes == Codes::kIq4) {
       // The table's halves are its negative and its positive entries; the wrong half gives zeros.
-      const int shift = p / 2 % 2 * 16;
-      const uint32_t word = words_[p / 4];
-      const uint32_t negative = permute(in_register(kIq4Sizes<0>), kIq4Sizes<4>, word >> shift);
+      // The logic unit is the limit here, so what can be is written for the multiplier.
+      const uint32_t codes = words_[p / 4] >> p / 2 % 2 * 16;
+      const uint32_t negative = permute(in_register(kIq4Sizes<0>), kIq4Sizes<4>, codes);
       const uint32_t positive =
-          permute(in_register(kIq4Sizes<8>), kIq4Sizes<12>, (word ^ 0x88888888) >> shift);
-      // The logic unit is the limit here, so the sums are written for the multiplier.
-      const uint32_t bytes = positive * in_register(1) + 0x80808080 + negative * in_register(-1U);
+          permute(in_register(kIq4Sizes<8>), kIq4Sizes<12>, codes * in_register(-1U) - 1);
+      const uint32_t bytes = positive + 0x80808080 - negative;
       const uint32_t odd = permute(bytes, 0, 0x4341);
       return p % 2 == 1 ? odd : bytes + odd * in_register(-256U);
     } else {
@@ -129,10 +128,12 @@ class BrickShare {
   static constexpr int kGroupScalesAt = kBricks.group_scales_at();
   static constexpr int kGroupOffsetsAt = kBricks.group_offsets_at();
 
+  // The positive entries come backwards, since a code's complement looks them up.
   template <int kFirst>
   static constexpr uint32_t kIq4Sizes = [] {
     uint32_t bytes = 0;
-    for (int i = 0; i < 4; ++i) bytes |= (kFirst < 8 ? -1 : 1) * kIq4Values[kFirst + i] << 8 * i;
+    for (int i = 0; i < 4; ++i)
+      bytes |= (kFirst < 8 ? -kIq4Values[kFirst + i] : kIq4Values[23 - kFirst - i]) << 8 * i;
     return bytes;
   }();
 

@@ -15,6 +15,7 @@ struct BrickLayout {
   static constexpr int kHalfBytes = kAcross * Share::kBytes;
   static constexpr int kStageBytes = 2 * kHalfBytes;
   static constexpr bool kHasLoneRow = true;
+  static constexpr bool kTakesHalves = false;
 
   STRAIT_DEVICE static const std::byte* brick(const WeightView& matrix, unsigned row, int chunk) {
     const unsigned index =
@@ -30,10 +31,9 @@ struct BrickLayout {
     STRAIT_DEVICE Source(const WeightView& matrix, TileRows tile, int chunk)
         : next_(brick(matrix, lane_id() < 16 ? tile.upper : tile.lower, chunk) + in_half()) {}
 
-    STRAIT_DEVICE static int lane_offset() { return lane_id() / 16 * kHalfBytes + in_half(); }
-
     template <class Copy>
-    STRAIT_DEVICE void fetch(const WeightView&, Shared lane_target, Copy copy) const {
+    STRAIT_DEVICE void fetch(const WeightView&, Shared stage, Copy copy) const {
+      const Shared lane_target = stage + lane_id() / 16 * kHalfBytes + in_half();
 #pragma unroll
       for (int at = 0; at < kHalfBytes; at += 256) {
         if (at + 256 <= kHalfBytes || at + in_half() < kHalfBytes)
@@ -62,9 +62,10 @@ struct BrickLayout {
   // offsets.
   STRAIT_DEVICE static void dot_lone_row(const std::byte* stage, const LoneRow& x,
                                          float (&sums)[2][4]) {
-    const Share first[] = {Share(stage), Share(stage + kHalfBytes)};
     float inputs[kAcross][4] = {};
     if constexpr (Share::kHasZero || Share::kHasOffsets) x.add_up_steps(inputs);
+    // The codes' part and the offsets', before the block's scales.
+    float2 of_block[2] = {};
 #pragma unroll
     for (int brick = 0; brick < kAcross; ++brick) {
       const std::byte* upper = stage + brick * Share::kBytes;
@@ -76,9 +77,13 @@ struct BrickLayout {
       });
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        scale_steps(halves[half], Share::kSharesBlocks ? first[half] : halves[half],
-                    {products[0][2 * half], products[1][2 * half + 1]},
-                    {inputs[brick][0], inputs[brick][1]}, sums[0][half], sums[1][half]);
+        scale_steps(halves[half], {products[0][2 * half], products[1][2 * half + 1]},
+                    {inputs[brick][0], inputs[brick][1]}, of_block[half]);
+        if (Share::kSharesBlocks && brick + 1 < kAcross) continue;
+        const float2 parts = std::exchange(of_block[half], float2{});
+        sums[0][half] += parts.x * halves[half].block_scale(32 * quad_lane());
+        if constexpr (Share::kHasOffsets)
+          sums[1][half] += parts.y * halves[half].block_offset(32 * quad_lane());
       }
     }
   }
@@ -131,31 +136,33 @@ struct BrickLayout {
   }
 
   // For one weight row, and the lane's even and odd step. The even step's lift stays in.
-  STRAIT_DEVICE static void scale_steps(const Share& share, const Share& block, float2 products,
-                                        float2 inputs, float& of_codes, float& of_offsets) {
+  STRAIT_DEVICE static void scale_steps(const Share& share, float2 products, float2 inputs,
+                                        float2& parts) {
     constexpr int kEvenLift = Share::order().lift(0);
     constexpr float kOfOdd = 1.0F / (1 << (Share::order().lift(1) - kEvenLift));
     static_assert(!Share::kHasZero || Share::order().lift(2) == 0);
     const unsigned even = 32 * quad_lane();
     const unsigned odd = even + 16;
     const float zero = share.zero(even) / -LoneRow::kSumUnit;
-    float codes = 0;
-    float offsets = 0;
     if constexpr (Share::kScaleColumns == 16) {
       products.y *= kOfOdd;
       if constexpr (Share::kHasZero) {
         products = {products.x + zero * inputs.x, products.y + zero * inputs.y};
       }
-      codes = products.x * share.group_scale(even) + products.y * share.group_scale(odd);
-      offsets = inputs.x * share.group_offset(even) + inputs.y * share.group_offset(odd);
+      parts.x = fmaf(products.y, share.group_scale(odd),
+                     fmaf(products.x, share.group_scale(even), parts.x));
+      parts.y = fmaf(inputs.y, share.group_offset(odd),
+                     fmaf(inputs.x, share.group_offset(even), parts.y));
     } else {
-      codes = products.x + products.y * kOfOdd;
+      float codes = products.x + products.y * kOfOdd;
       if constexpr (Share::kHasZero) codes += zero * (inputs.x + inputs.y);
-      codes *= share.group_scale(even);
-      offsets = (inputs.x + inputs.y) * share.group_offset(even);
+      if constexpr (Share::kGroup == 0) {
+        parts = {codes, inputs.x + inputs.y};
+      } else {
+        parts = {fmaf(codes, share.group_scale(even), parts.x),
+                 fmaf(inputs.x + inputs.y, share.group_offset(even), parts.y)};
+      }
     }
-    of_codes += codes * block.block_scale(even);
-    if constexpr (Share::kHasOffsets) of_offsets += offsets * block.block_offset(even);
   }
 };
 

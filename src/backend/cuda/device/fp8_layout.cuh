@@ -1,94 +1,93 @@
 #pragma once
 
+#include "backend/cuda/device/row_major.cuh"
 #include "backend/cuda/device/staged_rows.cuh"
-#include "backend/cuda/device/tiling.cuh"
 
 namespace strait::cuda {
 
 // FP8: a stage is a panel of 16 rows, and then their scales.
 struct Fp8Layout {
+  using Panel = RowMajor<1>;
   static constexpr int kPlanes = 1;
   static constexpr int kColumns = Fp8Rows::kBlock;
   static constexpr bool kHasLoneRow = false;
-  static constexpr int kScalesAt = 16 * kPanelRowBytes;
-  static constexpr int kStageBytes = kScalesAt + 16 * sizeof(float);
+  static constexpr bool kTakesHalves = true;
+  static constexpr int kScalesAt = Panel::kBytes;
+  static constexpr int kStageBytes = kScalesAt + kPanelRowBytes;
+  static constexpr int kScaleLanes = 4;
+
+  // Four lanes copy the scales of a chunk.
+  STRAIT_DEVICE static const std::byte* scales_of(const WeightView& matrix, TileRows tile,
+                                                  int chunk) {
+    const int row = (quad_lane() < 2 ? tile.upper : tile.lower) + quad_lane() % 2 * 4;
+    return matrix.data + Fp8Rows{matrix.padded_rows, matrix.columns}.scale_at(row, chunk);
+  }
 
   class Source {
    public:
     Source() = default;
 
-    STRAIT_DEVICE Source(const WeightView& matrix, TileRows tile, int chunk) {
-      const Fp8Rows rows{matrix.padded_rows, matrix.columns};
-      upper_ = matrix.data + rows.code_at(tile.upper + row(), chunk * kColumns + 16 * piece());
-      to_lower_ = (tile.lower - tile.upper) * rows.stride();
-      scales_ = matrix.data +
-                rows.scale_at((piece() < 2 ? tile.upper : tile.lower) + 4 * (piece() % 2), chunk);
-    }
-
-    STRAIT_DEVICE static int lane_offset() { return panel_piece(0, row(), piece()); }
+    STRAIT_DEVICE Source(const WeightView& matrix, TileRows tile, int chunk)
+        : codes_(matrix, tile, chunk), scales_(scales_of(matrix, tile, chunk)) {}
 
     template <class Copy>
-    STRAIT_DEVICE void fetch(const WeightView& matrix, Shared lane_target, Copy copy) const {
-#pragma unroll
-      for (int first = 0; first < 8; first += 4) {
-        const Shared target =
-            lane_target + (panel_piece(0, row() + first, piece()) - lane_offset());
-        const std::byte* source = upper_ + first * round_up(matrix.columns, kColumns);
-        copy(target, source, true);
-        copy(target + 8 * kPanelRowBytes, source + to_lower_, true);
-      }
-      if (lane_id() < 4) copy(lane_target + kScalesAt, scales_, true);
+    STRAIT_DEVICE void fetch(const WeightView& matrix, Shared stage, Copy copy) const {
+      codes_.fetch(matrix, stage, copy);
+      if (lane_id() < kScaleLanes) copy(stage + kScalesAt + 16 * lane_id(), scales_, true);
     }
 
     STRAIT_DEVICE void advance(const WeightView& matrix, int chunks) {
-      upper_ += chunks * kColumns;
+      codes_.advance(matrix, chunks);
       scales_ += int64_t{4} * chunks * matrix.padded_rows;
     }
 
    private:
-    STRAIT_DEVICE static int piece() { return threadIdx.x % 8; }
-    STRAIT_DEVICE static int row() { return threadIdx.x % kWarp / 8; }
-
-    const std::byte* upper_;
+    Panel::Source codes_;
     const std::byte* scales_;
-    int to_lower_;
   };
 
-  STRAIT_DEVICE static float scale(const std::byte* stage, int half) {
-    return reinterpret_cast<const float*>(stage + kScalesAt)[8 * half + quad()];
+  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
+    dot_at(Panel::lane_address(shared_address(stage)), stage + kScalesAt, x, sums);
   }
 
-  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
+  STRAIT_DEVICE static void dot_at(Shared lane_address, const std::byte* scales, StagedRows x,
+                                   float (&sums)[2][4]) {
+    const float2 units = x.units();
     float products[2][4] = {};
 #pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step)
-      x.multiply(products[step % 2], codes(stage, step), step);
+    for (int step = 0; step < kColumns / 16; step += 2) {
+      const Fragment codes = Panel::load_step(lane_address, step / 2);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      sums[0][i] += (products[0][i] + products[1][i]) * scale(stage, i / 2);
+      for (int i = 0; i < 2; ++i) {
+        const uint2 upper = fp8_to_halves(codes.at[2 * i]);
+        const uint2 lower = fp8_to_halves(codes.at[2 * i + 1]);
+        x.multiply<__half>(products[i], {upper.x, lower.x, upper.y, lower.y}, step + i);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums[0][i] += (products[0][i] + products[1][i]) * (scale(scales, i / 2) * kFp8OfAHalf) *
+                    (i % 2 == 0 ? units.x : units.y);
+    }
   }
 
   STRAIT_DEVICE static void decode(const std::byte* stage, int strip, Strip (&planes)[1]) {
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step) {
-      const Fragment exact = codes(stage, kPanelSteps * strip + step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float2 pair = unpack(exact.at[i]);
-        planes[0].at[step].at[i] = pack(pair.x * scale(stage, i % 2), pair.y * scale(stage, i % 2));
+        const int column = kPanelWidth * strip + 16 * step + i / 2 * 8 + 2 * quad_lane();
+        const float2 pair =
+            unpack(widen_fp8(*Panel::at<uint16_t>(stage, quad() + i % 2 * 8, column), kLowBytes));
+        const float by = scale(stage + kScalesAt, i % 2);
+        planes[0].at[step].at[i] = pack(pair.x * by, pair.y * by);
       }
     }
   }
 
  private:
-  STRAIT_DEVICE static Fragment codes(const std::byte* stage, int step) {
-    const auto* pairs =
-        reinterpret_cast<const uint16_t*>(stage + panel_piece(0, quad(), step)) + quad_lane();
-    Fragment widened;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      widened.at[i] = widen_fp8(pairs[i % 2 * 4 * kPanelRowBytes + i / 2 * 4], kLowBytes);
-    return widened;
+  STRAIT_DEVICE static float scale(const std::byte* scales, int half) {
+    return reinterpret_cast<const float*>(scales)[8 * half + quad()];
   }
 };
 

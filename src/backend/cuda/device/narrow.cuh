@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/result.h"
 
 namespace strait::cuda {
 
@@ -14,34 +15,31 @@ STRAIT_DEVICE uint2 to_fp8(const Piece& x) {
   return {four(0), four(4)};
 }
 
-// The result of a kernel that may be followed by a Quantise: the activation, its FP8 copy, or both.
-struct Result {
-  Rows<Act> plain;
-  Rows<uint8_t> codes;
-  Rows<float> scales;
+// `top` is the largest magnitude in the piece's block of columns.
+STRAIT_DEVICE void store_codes(const Result& result, int row, int column, uint4 bits, float top) {
+  const Piece x(bits);
+  const float scale = op::Quantise::scale_for(top);
+  // A scale is a normal number, so one step of Newton's method rounds correctly.
+  const float guess = __fdividef(1, scale);
+  const float inverse = fmaf(guess, fmaf(-scale, guess, 1), guess);
+  *reinterpret_cast<uint2*>(result.codes[row] + column) =
+      to_fp8(Piece::of([&](int i) { return x[i] * inverse; }));
+  if (lane_id() % 16 == 0) result.scales[row][column / op::Quantise::kBlock] = scale;
+}
 
-  static Result of(const Call& call, ValueId value) {
-    const auto* op = call.launch.find<op::Quantise>();
-    if (op == nullptr) return {call.value(value)};
-    return {call.value(value), call.value<uint8_t>(op->codes), call.value<float>(op->scales)};
-  }
+// If there is an FP8 copy, each half of a warp calls it as one, on one block of columns.
+STRAIT_DEVICE void store(const Result& result, int row, int column, const Piece& unrounded) {
+  const uint4 bits = unrounded.bits();
+  if (result.plain) *reinterpret_cast<uint4*>(result.plain[row] + column) = bits;
+  if (result.codes) store_codes(result, row, column, bits, largest_of_half_warp(bits));
+}
 
-  // If there is an FP8 copy, each half of a warp calls it as one, on one block of columns.
-  STRAIT_DEVICE void store(int row, int column, const Piece& unrounded) const {
-    const uint4 bits = unrounded.bits();
-    if (plain) *reinterpret_cast<uint4*>(plain[row] + column) = bits;
-    if (!codes) return;
-    const Piece x(bits);
-    float top = 0;
-#pragma unroll
-    for (const float value : x.at) top = max(top, fabsf(value));
-    top = __uint_as_float(__reduce_max_sync(0xFFFF << (lane_id() & 16), __float_as_uint(top)));
-    const float scale = op::Quantise::scale_for(top);
-    const float inverse = __frcp_rn(scale);
-    *reinterpret_cast<uint2*>(codes[row] + column) =
-        to_fp8(Piece::of([&](int i) { return x[i] * inverse; }));
-    if (lane_id() % 16 == 0) scales[row][column / op::Quantise::kBlock] = scale;
-  }
-};
+// The same without branches, so that several calls overlap.
+STRAIT_DEVICE void store_whole_warp(const Result& result, int row, int column, uint4 bits,
+                                    bool writes) {
+  const float top = reduce_lanes<16>(largest_of(bits), Max{});
+  if (writes && result.plain) *reinterpret_cast<uint4*>(result.plain[row] + column) = bits;
+  if (writes && result.codes) store_codes(result, row, column, bits, top);
+}
 
 }  // namespace strait::cuda

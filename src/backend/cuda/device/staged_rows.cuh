@@ -8,32 +8,110 @@ namespace strait::cuda {
 
 STRAIT_DEVICE Fragment filled_with(uint32_t pair) { return {pair, pair, pair, pair}; }
 
-// Up to eight rows of activations in shared memory, padded with zeros to whole chunks.
+// Up to eight rows of activations in shared memory, padded with zeros to whole blocks of 128
+// columns, in the form that a layout multiplies by.
+struct Staging {
+  Act* data;
+  int rows;
+  int width;
+
+  STRAIT_PORTABLE int padded() const { return (width + Bricks::kColumns - 1) & -Bricks::kColumns; }
+  // Elements from row to row; the extra piece spreads the rows over the banks.
+  STRAIT_PORTABLE int stride() const { return padded() + kPiece; }
+  STRAIT_PORTABLE int bytes() const {
+    return (rows * stride() + padded() / Bricks::kColumns * kCudaFewRows) * sizeof(Act);
+  }
+
+  STRAIT_DEVICE uint4& piece(int row, int column) const {
+    return *reinterpret_cast<uint4*>(data + row * stride() + column);
+  }
+  // For f16: what 1 stands for, in each block's eight rows.
+  STRAIT_DEVICE Act* units() const { return data + rows * stride(); }
+
+  // Whether any lane of the warp has a piece to put, where they have consecutive ones.
+  STRAIT_DEVICE bool reaches(int column) const { return (column & -(kWarp * kPiece)) < width; }
+
+  // The whole warp calls it, with consecutive pieces.
+  template <class Layout>
+  STRAIT_DEVICE void put(int row, int column, uint4 bits) const {
+    if constexpr (Layout::kTakesHalves) return put_halves(row, column, bits);
+    if (Layout::kHasLoneRow && rows == 1) {
+      const auto scaled = [](uint32_t pair) { return fma_pairs(pair, twice_two_to(64)); };
+      bits = {scaled(bits.x), scaled(bits.y), scaled(bits.z), scaled(bits.w)};
+    }
+    if (column < padded()) piece(row, column) = bits;
+  }
+
+  // Calls visit(column, bits) for the pieces `first`, `first` + `step`, ... of a row, as far as
+  // reaches() goes. Several loads are in flight at once.
+  template <class Visit>
+  STRAIT_DEVICE void for_each_piece(const Act* source, int first, int step, Visit visit) const {
+    const auto load = [&](int i) {
+      return i < width ? *reinterpret_cast<const uint4*>(source + i) : uint4{};
+    };
+#pragma unroll 1
+    for (; reaches(first); first += 3 * step) {
+      const uint4 loaded[] = {load(first), load(first + step), load(first + 2 * step)};
+#pragma unroll
+      for (int n = 0; n < 3; ++n) {
+        if (n > 0 && !reaches(first + n * step)) return;
+        visit(first + n * step, loaded[n]);
+      }
+    }
+  }
+
+ private:
+  // FP8 codes become f16 in one instruction, so their input does too. With the warp's largest
+  // element moved to 2^14, all those down to 2^-31 of it stay exact. Pairs come in the order in
+  // which ldmatrix deals bytes out: of 16 columns, the even pairs and then the odd ones.
+  STRAIT_DEVICE void put_halves(int row, int column, uint4 bits) const {
+    const int top = __reduce_max_sync(kAllLanes, __float_as_int(largest_of(bits)));
+    const int exponent = max(top >> 23, 15) - 14;
+    const float factor = __int_as_float((254 - exponent) << 23);
+    const auto narrowed = [&](uint32_t pair) {
+      const __half2 halves = __floats2half2_rn(unpack(pair).x * factor, unpack(pair).y * factor);
+      return reinterpret_cast<const uint32_t&>(halves);
+    };
+    if (column >= padded()) return;
+    units()[(column >> 7) * kCudaFewRows + row] = __ushort_as_bfloat16(exponent << 7);
+    auto* even = reinterpret_cast<uint2*>(&piece(row, column & -16)) + (column >> 3 & 1);
+    even[0] = {narrowed(bits.x), narrowed(bits.z)};
+    even[2] = {narrowed(bits.y), narrowed(bits.w)};
+  }
+};
+
+// A lane's view of a Staging, as the right operand of an MMA.
 class StagedRows {
  public:
-  STRAIT_PORTABLE static int padded(int width) { return round_up(width, Bricks::kColumns); }
-
-  // Elements from row to row; the extra piece spreads the rows over the banks.
-  STRAIT_PORTABLE static int stride(int width) { return padded(width) + kPiece; }
-
-  STRAIT_DEVICE StagedRows(const Act* data, int rows, int width)
-      : address_(shared_address(data + min(lane_id() % 8, rows - 1) * stride(width) +
-                                lane_id() / 8 * kPiece)) {}
+  STRAIT_DEVICE explicit StagedRows(const Staging& x)
+      : address_(shared_address(&x.piece(min(lane_id() % 8, x.rows - 1), lane_id() / 8 * kPiece))),
+        units_(shared_address(x.units() + 2 * quad_lane())) {}
 
   STRAIT_DEVICE StagedRows from(int column) const {
     StagedRows rest = *this;
     rest.address_ += column * sizeof(Act);
+    static_assert(Bricks::kColumns == 8 * kCudaFewRows * sizeof(Act));
+    rest.units_ += column >> 3;
     return rest;
   }
 
   // sums += a times columns 16 step to 16 step + 15. Steps must come in order, from 0.
+  template <class T = Act>
   STRAIT_DEVICE void multiply(float (&sums)[4], const Fragment& a, int step) {
     if (step / 2 != loaded_) two_steps_ = load_blocks(address_ + 64 * (loaded_ = step / 2));
-    mma(sums, a, two_steps_.at[step % 2 * 2], two_steps_.at[step % 2 * 2 + 1]);
+    mma<T>(sums, a, two_steps_.at[step % 2 * 2], two_steps_.at[step % 2 * 2 + 1]);
+  }
+
+  // Of the lane's two rows.
+  STRAIT_DEVICE float2 units() const {
+    uint32_t pair;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(pair) : "r"(units_) : "memory");
+    return unpack(pair);
   }
 
  private:
   Shared address_;
+  Shared units_;
   Fragment two_steps_;
   int loaded_ = -1;
 };
@@ -46,14 +124,6 @@ class LoneRow {
   static constexpr double kFactor = 0x1p64;
   // The code that add_up_steps() multiplies by.
   static constexpr float kSumUnit = 128;
-
-  // What staging stores for a piece of the input of a product with so many rows.
-  template <class Layout>
-  STRAIT_DEVICE static uint4 staged(uint4 bits, int rows) {
-    if (!Layout::kHasLoneRow || rows > 1) return bits;
-    const auto scaled = [](uint32_t pair) { return fma_pairs(pair, twice_two_to(64)); };
-    return {scaled(bits.x), scaled(bits.y), scaled(bits.z), scaled(bits.w)};
-  }
 
   // A chunk has one or two `bricks`. No two rows that ldmatrix reads together share a bank.
   STRAIT_DEVICE LoneRow(const Act* data, int bricks) {

@@ -114,12 +114,22 @@ STRAIT_DEVICE uint32_t transpose_block(uint32_t block) {
   return block;
 }
 
-// One warp: sums[16, 8] += a[16, 16] b[16, 8].
+#define STRAIT_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+
+// One warp: sums[16, 8] += a[16, 16] b[16, 8], on bf16 or f16.
+template <class T = Act>
 STRAIT_DEVICE void mma(float (&sums)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+#define STRAIT_MMA(types)                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types               \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : STRAIT_FOUR(sums)                                          \
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Act>) {
+    STRAIT_MMA("bf16.bf16");
+  } else {
+    STRAIT_MMA("f16.f16");
+  }
+#undef STRAIT_MMA
 }
 
 // Which of a panel's axes a product sums over.
@@ -131,24 +141,33 @@ STRAIT_DEVICE void settle(Accumulator& sums) {
   sums.for_each([](float& sum, int, int) { asm volatile("" : "+f"(sum)::"memory"); });
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef STRAIT_HOPPER
 
 STRAIT_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 STRAIT_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// All but the last kPending runs.
+template <int kPending = 0>
 STRAIT_DEVICE void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// 128-byte swizzle, with groups of eight rows 1024 bytes apart.
+// 128-byte swizzle, with groups of eight rows 1024 bytes apart, and panels one after another.
 STRAIT_DEVICE uint64_t describe(Shared start) {
-  return uint64_t{1} << 62 | uint64_t{64} << 32 | 64 << 16 | (start & 0x3FFFF) >> 4;
+  return uint64_t{1} << 62 | uint64_t{64} << 32 | kPanelBytes / 16 << 16 | (start & 0x3FFFF) >> 4;
 }
 
-#define STRAIT_WGMMA(kind)                   \
-  "wgmma.mma_async.sync.aligned.m64n64" kind \
-  " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,"         \
-  "%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-#define STRAIT_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+#define STRAIT_TEN(n) \
+  ",%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9"
+#define STRAIT_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define STRAIT_FIRST_16 STRAIT_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define STRAIT_FIRST_32 STRAIT_FIRST_16 ",%16,%17,%18,%19" STRAIT_TEN(2) ",%30,%31"
+#define STRAIT_FIRST_48 \
+  STRAIT_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define STRAIT_FIRST_64 STRAIT_FIRST_48 ",%48,%49" STRAIT_TEN(5) ",%60,%61,%62,%63"
+#define STRAIT_FIRST_128                                                               \
+  STRAIT_FIRST_64 ",%64,%65,%66,%67,%68,%69" STRAIT_TEN(7) STRAIT_TEN(8) STRAIT_TEN(9) \
+      STRAIT_TEN(10) STRAIT_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define STRAIT_WGMMA(kind) "wgmma.mma_async.sync.aligned.m64n64" kind " {" STRAIT_FIRST_32 "}, "
 #define STRAIT_SUMS(s)                                                                    \
   STRAIT_FOUR(s.at[0]), STRAIT_FOUR(s.at[1]), STRAIT_FOUR(s.at[2]), STRAIT_FOUR(s.at[3]), \
       STRAIT_FOUR(s.at[4]), STRAIT_FOUR(s.at[5]), STRAIT_FOUR(s.at[6]), STRAIT_FOUR(s.at[7])
@@ -173,25 +192,22 @@ STRAIT_DEVICE void multiply_panels(Accumulator& sums, Shared left, Shared right)
   }
 }
 
-// sums = a panel', for 128 columns of FP8: each of `a` has 32 of them, and the panel all.
-STRAIT_DEVICE void multiply_fp8(Accumulator& sums, const Fragment (&a)[kPanelSteps], Shared panel) {
-#pragma unroll
-  for (int step = 0; step < kPanelSteps; ++step) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0;" STRAIT_WGMMA(
-                     "k32.f32.e4m3.e4m3") "{%32,%33,%34,%35}, %36, p, 1, 1;}"
-                 : STRAIT_SUMS(sums)
-                 : "r"(a[step].at[0]), "r"(a[step].at[1]), "r"(a[step].at[2]), "r"(a[step].at[3]),
-                   "l"(describe(panel) + 2 * step), "r"(step));
-  }
+// sums += a times rows 16 step to 16 step + 15 of four panels, in one instruction.
+STRAIT_DEVICE void multiply_rows(Accumulator (&sums)[4], const Fragment& a, Shared panels,
+                                 int step) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" STRAIT_FIRST_128
+               "}, {%128,%129,%130,%131}, %132, 1, 1, 1, 1;"
+               : STRAIT_SUMS(sums[0]), STRAIT_SUMS(sums[1]), STRAIT_SUMS(sums[2]),
+                 STRAIT_SUMS(sums[3])
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]),
+                 "l"(describe(panels) + step * kPanelRowBytes));
 }
 
 #else
 
-// No schedule asks for it here; see DeviceInfo::fp8_products.
-STRAIT_DEVICE void multiply_fp8(Accumulator&, const Fragment (&)[kPanelSteps], Shared) { __trap(); }
-
 STRAIT_DEVICE void begin_products() {}
 STRAIT_DEVICE void end_products() {}
+template <int kPending = 0>
 STRAIT_DEVICE void await_products() {}
 
 template <Over kOver>
@@ -213,6 +229,14 @@ STRAIT_DEVICE void multiply_panels(Accumulator& sums, Shared left, Shared right)
 }
 
 #endif
+
+template <int kPanels>
+STRAIT_DEVICE void multiply_rows(Accumulator (&sums)[kPanels], const Fragment& a, Shared panels,
+                                 int step) {
+#pragma unroll
+  for (int i = 0; i < kPanels; ++i)
+    multiply<Over::kRows>(sums[i], a, panels + i * kPanelBytes, step);
+}
 
 // A warp's 16 x 64 left operand.
 struct Strip {

@@ -71,10 +71,22 @@ STRAIT_PORTABLE __forceinline__ void with_streamed_layout(const WeightView& matr
   with_layout(matrix, [&](auto layout) { visit_streamed(layout, matrix.columns, visit); });
 }
 
-inline int stage_bytes(const WeightView& matrix) {
-  int bytes = 0;
-  with_streamed_layout(matrix, [&](auto layout) { bytes = layout.kStageBytes; });
-  return bytes;
+struct ChunkShape {
+  int bytes;
+  int count;  // of a tile
+
+  int tile_bytes() const { return bytes * count; }
+};
+
+template <class Layout>
+ChunkShape chunks_of(const WeightView& matrix, Layout) {
+  return {Layout::kStageBytes, ceil_div(matrix.columns, Layout::kColumns)};
+}
+
+inline ChunkShape streamed_chunks_of(const WeightView& matrix) {
+  ChunkShape shape{};
+  with_streamed_layout(matrix, [&](auto layout) { shape = chunks_of(matrix, layout); });
+  return shape;
 }
 
 }  // namespace strait::cuda

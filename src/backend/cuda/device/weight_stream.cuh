@@ -1,8 +1,11 @@
 #pragma once
 
+#include "backend/cuda/device/hopper.cuh"
 #include "backend/cuda/device/weight_layouts.cuh"
 
 namespace strait::cuda {
+
+inline constexpr int kMostStreams = 16;  // of a block
 
 // Some of the integers from `first` up to `end`.
 struct Strided {
@@ -13,10 +16,17 @@ struct Strided {
 
 // Each warp's buffers for weights, at the start of the block's shared memory.
 struct Rings {
-  int bytes;  // of one, a multiple of 256
+  int bytes;          // for each warp, a multiple of 64
+  bool paced = true;  // a BlockStream asks for its first items one after another
 
-  STRAIT_DEVICE std::byte* mine() const { return shared_memory() + warp_id() * bytes; }
+  STRAIT_DEVICE int own_bytes() const { return bytes & ~127; }
+  STRAIT_DEVICE std::byte* mine() const { return shared_memory() + warp_id() * own_bytes(); }
 };
+
+STRAIT_DEVICE float4 both_sets(const float (&sums)[2][4]) {
+  return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2],
+          sums[0][3] + sums[1][3]};
+}
 
 // One warp's share of a matrix-vector product: the same chunks of each of a series of tiles, read
 // through a ring of its own. It needs no input to start, so it fills the ring before the kernel
@@ -30,9 +40,9 @@ class WeightStream {
       : matrix_(matrix),
         tiles_(tiles),
         chunks_(chunks),
-        stage_(opaque(shared_address(rings.mine()))),
-        target_(opaque(stage_ + Layout::Source::lane_offset())),
-        stages_(min(rings.bytes / Layout::kStageBytes, kMaxStages)),
+        stage_(__shfl_sync(kAllLanes, shared_address(rings.mine()), 0)),
+        target_(opaque(stage_)),
+        stages_(min(rings.own_bytes() / Layout::kStageBytes, kMaxStages)),
         last_stage_(stage_ + (stages_ - 1) * Layout::kStageBytes),
         rows_of_(rows_of),
         next_tile_(chunks.first < chunks.end ? tiles.first : tiles.end) {
@@ -41,37 +51,32 @@ class WeightStream {
     for (int stage = 0; stage < stages_; ++stage) refill();
   }
 
-  // For each tile calls begin(tile), then finish(tile, sums) with this warp's part of
-  // tile[16, k] x[8, k]' as an MMA leaves it. `x` has been staged `width` wide, through
-  // LoneRow::staged().
-  template <class Begin, class Finish>
-  STRAIT_DEVICE void run(const Act* x, int width, int rows, Begin begin, Finish finish) {
+  // For each tile calls finish(tile, sums) with this warp's part of tile[16, k] x[8, k]' as an MMA
+  // leaves it. `x` has the columns from `first_column` on.
+  template <class Finish>
+  STRAIT_DEVICE void run(const Staging& x, int first_column, Finish finish) {
     using Sums = const float (&)[2][4];
     if constexpr (Layout::kHasLoneRow) {
-      if (rows == 1) {
+      if (x.rows == 1) {
         return run_with([](auto&&... chunk) { Layout::dot_lone_row(chunk...); },
-                        LoneRow(x, Layout::kColumns / Bricks::kColumns), begin,
+                        LoneRow(x.data - first_column, Layout::kColumns / Bricks::kColumns),
                         [&](int tile, Sums sums) {
                           const float2 two = Layout::finish_lone_row(sums);
                           finish(tile, float4{two.x, 0, two.y, 0});
                         });
       }
     }
-    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, StagedRows(x, rows, width), begin,
-             [&](int tile, Sums sums) {
-               finish(tile, float4{sums[0][0] + sums[1][0], sums[0][1] + sums[1][1],
-                                   sums[0][2] + sums[1][2], sums[0][3] + sums[1][3]});
-             });
+    run_with([](auto&&... chunk) { Layout::dot(chunk...); }, StagedRows(x).from(-first_column),
+             [&](int tile, Sums sums) { finish(tile, both_sets(sums)); });
   }
 
  private:
   // What half a multiprocessor gives each of 16 warps.
-  static constexpr int kUsualStages = std::clamp(5888 / Layout::kStageBytes, 1, kMaxStages);
+  static constexpr int kUsualStages = std::clamp(5376 / Layout::kStageBytes, 1, kMaxStages);
 
-  template <class Dot, class Input, class Begin, class Finish>
-  STRAIT_DEVICE void run_with(Dot dot, const Input& x, Begin begin, Finish finish) {
+  template <class Dot, class Input, class Finish>
+  STRAIT_DEVICE void run_with(Dot dot, const Input& x, Finish finish) {
     for (int tile = tiles_.first; tile < tiles_.end; tile += tiles_.step) {
-      begin(tile);
       float sums[2][4] = {};
 #pragma unroll 1
       for (int chunk = chunks_.first; chunk < chunks_.end; chunk += chunks_.step) {
@@ -117,7 +122,7 @@ class WeightStream {
   Strided tiles_;
   Strided chunks_;
   Shared stage_;
-  Shared target_;  // of this lane's copies
+  Shared target_;  // the same, for the copies
   int stages_;
   Shared last_stage_;
   RowsOf rows_of_;
@@ -126,21 +131,37 @@ class WeightStream {
   typename Layout::Source source_;
 };
 
+// Brings a tile's weights as far as the L2 cache, where the copy engine can do that. One lane calls
+// it.
+template <class Layout>
+STRAIT_DEVICE void prefetch_tile(const WeightView& matrix, TileRows rows) {
+#ifdef STRAIT_HOPPER
+  const int bytes = Layout::kHasLoneRow
+                        ? ceil_div(matrix.columns, Layout::kColumns) * Layout::kStageBytes / 2
+                        : 8 * matrix.row_bytes;
+  prefetch_bulk(matrix.data + int64_t{rows.upper >> 3} * bytes, bytes);
+  prefetch_bulk(matrix.data + int64_t{rows.lower >> 3} * bytes, bytes);
+#endif
+}
+
 // Where blocks have few tiles, as few blocks as give none more than it would have in any case.
 inline int blocks_for(int tiles, int places) {
   places = std::max(places, 1);
-  return tiles >= 8 * places ? places : ceil_div(tiles, ceil_div(tiles, places));
+  return tiles >= 4 * places ? places : ceil_div(tiles, ceil_div(tiles, places));
 }
 
+// Of a kernel's own arrays.
+inline constexpr int kStaticBytes = 1024;
+
 // A block takes half a multiprocessor's shared memory where that gives it two stages, and leaves
-// the other half to the next kernel.
-inline Rings size_rings(const Gpu& gpu, int warps, int other_bytes, int stage) {
-  const auto stages_within = [&](int bytes) {
-    return ((bytes - 1024 - other_bytes) / warps & ~255) / stage;
+// the other half to the next kernel. Two stages are `least` bytes.
+inline Rings size_rings(const Gpu& gpu, int warps, int other_bytes, int stage, int least) {
+  const auto ring_within = [&](int bytes) {
+    return (bytes - kStaticBytes - other_bytes) / warps & ~63;
   };
-  const int stages =
-      std::max(stages_within(gpu.shared_bytes / 2), std::min(stages_within(gpu.shared_bytes), 2));
-  return {round_up(stage * std::clamp(stages, 1, kMaxStages), 256)};
+  int bytes = ring_within(gpu.smaller_half());
+  if (bytes < least) bytes = std::max(ring_within(gpu.shared_bytes), round_up(stage, 128));
+  return {bytes};
 }
 
 }  // namespace strait::cuda

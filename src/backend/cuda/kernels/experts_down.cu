@@ -1,93 +1,104 @@
 // The end of an MoE layer for up to eight rows: every chosen expert's down projection and the
 // shared one, their weighted sum and the residual, if that is one stream. A block takes tiles of 16
-// output columns for one row, with a warp on each expert.
+// output columns for one row, with a warp on each routed expert and some on the shared one.
 #include "backend/cuda/device/weight_stream.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
 namespace {
 
-constexpr int kMaxWarps = kCudaMaxChosen + 1;
+static_assert(kCudaMaxChosen < kMostStreams);
+
+// Each warp's result for a tile. There are two sets, so that a tile needs one barrier.
+using Terms = float[2][kMostStreams][16];
 
 struct Arguments {
+  WeightView routed;
+  WeightView shared;
   Rows<Act> hidden;
   Rows<int32_t> experts;
   Rows<float> weights;
-  WeightView routed;
   Rows<Act> shared_hidden;
   Rows<Act> shared_gate;
-  WeightView shared;
   Rows<Act> residual;
   Rows<Act> out;
   Rings rings;
+  int rows;
+  int blocks;  // of a row
 
-  // Where an expert's input lies in shared memory, in elements. The shared expert comes last.
-  STRAIT_PORTABLE int staged_at(int choice) const {
-    return choice * StagedRows::padded(routed.columns);
+  // Where a warp's input starts, after the rings and the terms.
+  STRAIT_PORTABLE int staged_at(int warp) const {
+    const int shared_warps = std::max(warp - experts.width, 0);
+    return sizeof(Terms) + (warp - shared_warps) * Staging{nullptr, 1, routed.columns}.bytes() +
+           shared_warps * Staging{nullptr, 1, shared.columns}.bytes();
   }
 };
 
-// Each expert's weighted result for a tile. There are two sets, so that a tile needs one barrier.
-using Terms = float[2][kMaxWarps][16];
-
 template <class Layout>
-STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix, Terms& terms) {
-  const int row = blockIdx.y;
-  const int choice = warp_id();
+STRAIT_DEVICE void project_down(const Arguments& a, const WeightView& matrix) {
+  const int row = blockIdx.x / a.blocks;
+  const int block = blockIdx.x % a.blocks;
+  const int warp = warp_id();
   const int warps = blockDim.x / kWarp;
-  const bool is_shared = choice == a.experts.width;
+  const int chosen = a.experts.width;
+  const bool is_shared = warp >= chosen;
   // The kernel before lets this one start only when the routes are in memory.
-  const int expert = is_shared ? 0 : __ldcg(&a.experts[row][choice]);
+  const int expert = is_shared ? 0 : __ldcg(&a.experts[row][warp]);
+  const float weight = is_shared ? 0 : __ldcg(&a.weights[row][warp]);
+  const float shared_weight = a.shared_gate ? sigmoid(__ldcg(a.shared_gate[row])) : 0;
   const Tiling tiling{matrix.rows, 0};
-  WeightStream stream(Layout{}, matrix,
-                      {static_cast<int>(blockIdx.x), tiling.tiles(), static_cast<int>(gridDim.x)},
-                      {0, ceil_div(matrix.columns, Layout::kColumns), 1}, a.rings,
-                      [=](int tile) { return tiling.rows_of(tile, expert); });
-  const Act* source = is_shared ? a.shared_hidden[row] : a.hidden[row] + choice * matrix.columns;
-  Act* staged =
-      reinterpret_cast<Act*>(shared_memory() + warps * a.rings.bytes) + a.staged_at(choice);
-  const float weight =
-      is_shared ? sigmoid(__ldcg(a.shared_gate[row])) : __ldcg(&a.weights[row][choice]);
-  await_previous();
-
-#pragma unroll 2
-  for (int i = lane_id() * kPiece; i < StagedRows::padded(matrix.columns); i += kWarp * kPiece) {
-    *reinterpret_cast<uint4*>(staged + i) = LoneRow::staged<Layout>(
-        i < matrix.columns ? *reinterpret_cast<const uint4*>(source + i) : uint4{}, 1);
-  }
-  __syncwarp();
-
+  WeightStream stream(Layout{}, matrix, {block, tiling.tiles(), a.blocks},
+                      {is_shared ? warp - chosen : 0, ceil_div(matrix.columns, Layout::kColumns),
+                       is_shared ? warps - chosen : 1},
+                      a.rings, [=](int tile) { return tiling.rows_of(tile, expert); });
+  std::byte* after_rings = shared_memory() + warps * a.rings.bytes;
+  Terms& terms = *reinterpret_cast<Terms*>(after_rings);
+  const Staging staging{reinterpret_cast<Act*>(after_rings + a.staged_at(warp)), 1, matrix.columns};
+  const Act* source = is_shared ? a.shared_hidden[row] : a.hidden[row] + warp * matrix.columns;
+  // The ring seldom holds more than a tile, so the second waits in the L2 cache.
+  if (block + a.blocks < tiling.tiles() && warp <= chosen && lane_id() == 0)
+    prefetch_tile<Layout>(matrix, tiling.rows_of(block + a.blocks, expert));
+  // Half a warp finishes a tile.
   const auto column_of = [](int tile) { return 16 * tile + static_cast<int>(threadIdx.x); };
   const auto writes = [&](int tile) { return threadIdx.x < 16 && column_of(tile) < a.out.width; };
   Act residual{};
+  const auto load_residual = [&](int tile) {
+    if (a.residual && writes(tile)) residual = a.residual[row][column_of(tile)];
+  };
+  await_previous();
+  load_residual(block);
+  staging.for_each_piece(source, lane_id() * kPiece, kWarp * kPiece,
+                         [&](int column, uint4 bits) { staging.put<Layout>(0, column, bits); });
+  __syncwarp();
+
   int set = 0;
-  stream.run(
-      staged, 0, 1,
-      [&](int tile) {
-        if (a.residual && writes(tile)) residual = a.residual[row][column_of(tile)];
-      },
-      [&](int tile, float4 sums) {
-        set ^= 1;
-        if (quad_lane() == 0) {
-          terms[set][choice][quad()] = rounded(sums.x) * weight;
-          terms[set][choice][quad() + 8] = rounded(sums.z) * weight;
-        }
-        __syncthreads();
-        if (!writes(tile)) return;
-        float sum = 0;
+  stream.run(staging, 0, [&](int tile, float4 sums) {
+    set ^= 1;
+    if (quad_lane() == 0) {
+      terms[set][warp][quad()] = is_shared ? sums.x : rounded(sums.x) * weight;
+      terms[set][warp][quad() + 8] = is_shared ? sums.z : rounded(sums.z) * weight;
+    }
+    __syncthreads();
+    if (!writes(tile)) return;
+    float routed = 0;
+    float shared = 0;
 #pragma unroll
-        for (int warp = 0; warp < kMaxWarps; ++warp)
-          sum += warp < warps ? terms[set][warp][threadIdx.x] : 0;
-        a.out[row][column_of(tile)] = rounded(sum) + static_cast<float>(residual);
-      });
+    for (int i = 0; i < kMostStreams; ++i) {
+      const float term = terms[set][i][threadIdx.x];
+      if (i < chosen) routed += term;
+      if (i >= chosen && i < warps) shared += term;
+    }
+    a.out[row][column_of(tile)] =
+        rounded(routed + rounded(shared) * shared_weight) + static_cast<float>(residual);
+    load_residual(tile + a.blocks);
+  });
 }
 
-// Few enough registers that twelve warps leave half of a multiprocessor's to another kernel.
-__global__ void __maxnreg__(80) experts_down_kernel(const __grid_constant__ Arguments a) {
-  __shared__ Terms terms;
-  const WeightView& matrix = warp_id() < a.experts.width ? a.routed : a.shared;
-  with_streamed_layout(matrix,
-                       [&]<class Layout>(Layout) { project_down<Layout>(a, matrix, terms); });
+__global__ void __launch_bounds__(kMostStreams* kWarp, 2)
+    experts_down_kernel(const __grid_constant__ Arguments a) {
+  if (blockIdx.x >= a.rows * a.blocks) return hold_place();
+  const WeightView matrix = warp_id() < a.experts.width ? a.routed : a.shared;
+  with_streamed_layout(matrix, [&]<class Layout>(Layout) { project_down<Layout>(a, matrix); });
 }
 
 }  // namespace
@@ -96,31 +107,29 @@ void experts_down_matvec(const Call& call) {
   const auto& down = call.op<op::ExpertsDown>();
   const auto& combine = call.op<op::Combine>();
   const auto* add = call.launch.find<op::Add>();
-  Arguments a{.hidden = call.value(down.x),
+  Arguments a{.routed = call.weight(down.matrix),
+              .hidden = call.value(down.x),
               .experts = call.value<int32_t>(down.experts),
               .weights = call.value<float>(combine.weights),
-              .routed = call.weight(down.matrix),
               .residual = call.value(add != nullptr ? add->residual : kNoValue),
               .out = call.value(add != nullptr ? add->out : combine.out)};
   int warps = a.experts.width;
-  int staged = a.staged_at(warps);
-  int stage = stage_bytes(a.routed);
-  if (const auto* shared = call.launch.find<op::Project>()) {
-    a.shared_hidden = call.value(shared->x);
+  const ChunkShape routed = streamed_chunks_of(a.routed);
+  int stage = routed.bytes;
+  if (const auto* project = call.launch.find<op::Project>()) {
+    a.shared_hidden = call.value(project->x);
     a.shared_gate = call.value(combine.shared_gate);
-    a.shared = call.weight(shared->segments.front().matrix);
-    warps += 1;
-    staged += StagedRows::padded(a.shared.columns);
-    stage = std::max(stage, stage_bytes(a.shared));
+    a.shared = call.weight(project->segments.front().matrix);
+    const ChunkShape shared = streamed_chunks_of(a.shared);
+    warps = std::min(warps + ceil_div(shared.tile_bytes(), routed.tile_bytes()), kMostStreams);
+    stage = std::max(stage, shared.bytes);
   }
-  const int staged_bytes = staged * static_cast<int>(sizeof(Act));
-  a.rings = size_rings(call.gpu, warps, staged_bytes + sizeof(Terms), stage);
+  a.rings = size_rings(call.gpu, warps, a.staged_at(warps), stage, 2 * stage);
+  a.rows = call.rows(combine.out);
   const int tiles = Tiling{a.routed.rows, 0}.tiles();
-  const int rows = call.rows(combine.out);
-  const int places = std::min(rows, 2) * call.gpu.multiprocessors;
-  const int blocks = blocks_for(tiles, places / rows);
-  call.start(experts_down_kernel, dim3(blocks, rows), warps * kWarp,
-             warps * a.rings.bytes + staged_bytes, a);
+  a.blocks = blocks_for(tiles, std::min(a.rows, 2) * call.gpu.multiprocessors / a.rows);
+  call.start_on_half(experts_down_kernel, a.rows * a.blocks, warps * kWarp,
+                     warps * a.rings.bytes + a.staged_at(warps), a);
 }
 
 }  // namespace strait::cuda

@@ -86,12 +86,7 @@ __global__ void __launch_bounds__(kWarpgroup, 3)
       const float* gates = a.gates[chunk.first_row + min(i, chunk.rows - 1)] + head;
       float sum = i < chunk.rows ? gates[0] : 0;
       memory.beta[i] = i < chunk.rows ? gates[gridDim.x] : 0;
-#pragma unroll
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const float other = __shfl_up_sync(kAllLanes, sum, distance);
-        sum += lane_id() >= distance ? other : 0;
-      }
-      memory.running[i] = sum += before;
+      memory.running[i] = sum = sum_through_lane(sum) + before;
       before = __shfl_sync(kAllLanes, sum, kWarp - 1);
     }
   }

@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kNormThreads)
     const Piece x = active ? Piece(a.x[row] + column) : Piece{};
     const Piece z = active ? Piece(a.output.gate[row] + column) : Piece{};
     const Piece normed = a.output.apply(x, weight, z);
-    if (active) a.output.out.store(row, column, normed);
+    if (active) store(a.output.out, row, column, normed);
   }
 }
 

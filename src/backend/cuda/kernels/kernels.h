@@ -23,14 +23,11 @@ void experts_down_matvec(const Call& call);
 
 void matmul(const Call& call);
 void route(const Call& call);
-void experts_up_matmul(const Call& call);
-void experts_down_matmul(const Call& call);
 
 void index_store(const Call& call);
 void select_blocks(const Call& call);
 void rotate_store(const Call& call);
-void attend_splits(const Call& call);
-void attend_tiles(const Call& call);
+void attend(const Call& call);
 
 void gdn_step(const Call& call);
 void gdn_convolve(const Call& call);
@@ -44,11 +41,7 @@ void concatenate(const Call& call);
 void select_drafting(const Call& call);
 void propose(const Call& call);
 
-// One segment of a projection, for weights that cuBLASLt cannot multiply with the model dtype.
-void matmul_segment(const Call& call, const op::Project& project, const op::Segment& segment);
-
-// out[m, n] = x[m, k] weight[n, k]' + bias[n], in bf16 but for `out`. With scales, x and the
-// weight are FP8, and each has its rows' scales for one block of columns after another.
+// out[m, n] = x[m, k] weight[n, k]' + bias[n], in bf16 but for `out`.
 struct Gemm {
   const void* x;
   int64_t x_stride;
@@ -62,13 +55,8 @@ struct Gemm {
   int k;
   void* workspace;
   size_t workspace_bytes;
-  const void* x_scales;
-  const void* weight_scales;
 };
 void run_gemm(Gpu& gpu, const Gemm& gemm);
-
-// Writes the first `rows` rows of `from` column by column, `stride` apart.
-void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, int stride);
 
 // Brings a step from the host's tables to the device's, and resolves its stand-ins.
 struct StepUpload {

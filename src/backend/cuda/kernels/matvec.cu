@@ -10,7 +10,7 @@ namespace {
 using namespace short_product;  // NOLINT(google-build-using-namespace)
 
 struct Segment {
-  WeightView matrix;
+  MappedMatrix matrix;
   WeightView bias;
   int column;
   int first_block;
@@ -22,6 +22,7 @@ struct ProjectArguments {
   Input input;
   Segment segments[kCudaMaxSegments];
   int segment_count;
+  int blocks;
   Rows<Act> hidden;    // of a SwiGlu on the first rows
   Rows<Act> residual;  // of an Add, whose result is then `out`
   Rows<Act> out;
@@ -31,53 +32,74 @@ struct ProjectArguments {
 template <class Layout>
 STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
   const Tiling tiling{segment.matrix.rows, segment.first_block == 0 ? a.hidden.width : 0};
-  Team<Layout> team(segment.team_shift);
-  WeightStream stream(Layout{}, segment.matrix,
-                      team.tiles(static_cast<int>(blockIdx.x) - segment.first_block, segment.blocks,
-                                 tiling.tiles()),
-                      team.chunks(segment.matrix), a.input.rings,
-                      [=](int tile) { return tiling.rows_of(tile); });
-  stage_input<Layout>(a.input, [] { await_previous(); });
+  prepare_stream<Layout>(segment.matrix);
+  const Stager stager(a.input);
+  Team<Layout> team(a.input, segment.team_shift, a.input.rows, blockIdx.x - segment.first_block,
+                    segment.blocks, tiling.tiles());
+  auto stream = stream_for_block(Layout{}, segment.matrix, team.tiles(),
+                                 team.chunks(0, ceil_div(segment.matrix.columns, Layout::kColumns)),
+                                 a.input.rings, [=](int tile) { return tiling.rows_of(tile); });
 
-  // Of the four lanes that get a pair of sums, the first writes one and the second the other.
-  const int row = team.member();
-  const int half = quad_lane();
-  const bool writes = row < a.input.rows && half < 2;
-  const auto feature_of = [&](int tile) { return 16 * tile + 8 * half + quad(); };
-  Act residual{};
-  stream.run(
-      a.input.staging(), a.input.x.width, a.input.rows,
-      [&](int tile) {
-        if (a.residual && writes && feature_of(tile) < tiling.rows) {
-          residual = a.residual[row][feature_of(tile)];
-        }
-      },
-      [&](int tile, float4 warp_sums) {
-        float2 sums = team.add_up(a.input, warp_sums);
-        if (!writes) return;
-        if (segment.bias.data != nullptr) {
-          const TileRows rows = tiling.rows_of(tile);
-          sums.x += element(segment.bias, min(rows.upper + quad(), tiling.rows - 1));
-          sums.y += element(segment.bias, min(rows.lower + quad(), tiling.rows - 1));
-        }
-        if (tiling.is_gated(tile)) {
-          if (half == 0) a.hidden[row][8 * tile + quad()] = silu(rounded(sums.x)) * rounded(sums.y);
-        } else if (feature_of(tile) < tiling.rows) {
-          const float sum = half == 0 ? sums.x : sums.y;
-          const int column = segment.column + feature_of(tile);
-          if (a.logits) {
-            a.logits[row][column] = sum;
-          } else {
-            a.out[row][column] = a.residual ? rounded(sum) + static_cast<float>(residual) : sum;
-          }
-        }
-      });
+  // Where the thread's next result goes, and what is added to it.
+  void* target;
+  float bias;
+  Act residual;
+  const auto look_ahead = [&] {
+    target = nullptr;
+    bias = 0;
+    if (!team.has_result()) return;
+    const TileRows rows = tiling.rows_of(team.tile());
+    const int lane = team.row_of_tile();
+    if (segment.bias.data != nullptr)
+      bias = element(segment.bias,
+                     min((lane < 8 ? rows.upper : rows.lower) + lane % 8, tiling.rows - 1));
+    const int feature = 16 * team.tile() + lane;
+    if (tiling.is_gated(team.tile())) {
+      if (lane < 8) target = &a.hidden[team.row()][8 * team.tile() + lane];
+    } else if (feature < tiling.rows) {
+      const int column = segment.column + feature;
+      target =
+          a.logits ? static_cast<void*>(&a.logits[team.row()][column]) : &a.out[team.row()][column];
+    }
+  };
+  const auto load_residual = [&] {
+    if (a.residual && target != nullptr)
+      residual = a.residual[team.row()][16 * team.tile() + team.row_of_tile()];
+  };
+  look_ahead();
+  stager.run<Layout>([&] {
+    await_previous();
+    load_residual();
+  });
+
+  const auto finish = [&](float sum) {
+    if constexpr (Layout::kHasLoneRow) look_ahead();  // unpacking has no registers to keep it in
+    sum += bias;
+    if (tiling.is_gated(team.tile())) {
+      sum = silu(rounded(sum)) * rounded(of_lower_row(sum));
+    } else if (a.residual) {
+      sum = rounded(sum) + static_cast<float>(residual);
+    }
+    if (target == nullptr) return;
+    if (a.logits) {
+      *static_cast<float*>(target) = sum;
+    } else {
+      *static_cast<Act*>(target) = sum;
+    }
+  };
+  stream.run(a.input.staging(), 0, [&](int tile, float4 sums) {
+    team.add(tile, sums, 0, finish, [&] {
+      look_ahead();
+      load_residual();
+    });
+  });
 }
 
 // One launch serves segments of any formats. Each layout has its own copy of the whole kernel, so
 // that what a block runs lies together in the instruction cache.
 __global__ void __launch_bounds__(kThreads, 2)
     project_kernel(const __grid_constant__ ProjectArguments a) {
+  if (blockIdx.x >= a.blocks) return hold_place();
   int index = 0;
   while (index + 1 < a.segment_count && blockIdx.x >= a.segments[index + 1].first_block) ++index;
   const Segment& segment = a.segments[index];
@@ -85,50 +107,58 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 struct ExpertsUpArguments {
+  MappedMatrix matrix;
   Input input;
   Router router;
-  WeightView matrix;
   Rows<Act> hidden;
   int team_shift;
+  int blocks;
 };
 
-// Every block routes for itself, which is quicker than a kernel in between.
+// Every block routes for itself, which is quicker than a kernel in between. One more only writes
+// the routes out, for the next kernel to read before it waits.
 template <class Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     experts_up_kernel(const __grid_constant__ ExpertsUpArguments a) {
-  __shared__ int experts[kCudaFewRows * kCudaMaxChosen];
+  __shared__ int16_t experts[kCudaFewRows * kCudaMaxChosen];
   const int chosen = a.router.experts.width;
-  stage_input<Layout>(a.input, [&] {
+  // The last warps have the least to stage.
+  const int routed_row = kWarps - 1 - warp_id();
+  if (blockIdx.x >= a.blocks) {
     wait_for_previous();
-    // The last warps have the least to stage.
-    const int row = kWarps - 1 - warp_id();
-    if (row >= a.input.rows) return;
-    const bool stores = blockIdx.x == gridDim.x - 1;
-    const int expert = a.router.route(row, stores);
-    if (lane_id() < chosen) experts[row * chosen + lane_id()] = expert;
-    // The next kernel reads the routes before it waits, to start on its own weights.
-    if (stores) __threadfence();
-  });
-  let_next_start();
-
+    if (blockIdx.x == a.blocks && routed_row < a.input.rows) a.router.route(routed_row, true);
+    __threadfence();
+    __syncthreads();
+    return hold_place(3400);
+  }
+  prepare_stream<Layout>(a.matrix);
   const Tiling tiling{a.matrix.rows, a.matrix.rows / 2};
   const int tiles = tiling.tiles();
-  Team<Layout> team(a.team_shift);
-  WeightStream stream(
-      Layout{}, a.matrix, team.tiles(blockIdx.x, gridDim.x, a.input.rows * chosen * tiles),
-      team.chunks(a.matrix), a.input.rings,
-      [&](int tile) { return tiling.rows_of(tile % tiles, experts[tile / tiles]); });
+  Team<Layout> team(a.input, a.team_shift, 1, blockIdx.x, a.blocks, a.input.rows * chosen * tiles);
+  // Tiles are numbered through the routes.
+  const auto rows_of = [&](int tile) {
+    const int route = quotient(tile, tiles);
+    return tiling.rows_of(tile - route * tiles, experts[route]);
+  };
+  Stager(a.input).run<Layout, /*kMayNorm=*/false>([&] {
+    wait_for_previous();
+    if (routed_row >= a.input.rows) return;
+    const int expert = a.router.route(routed_row, false);
+    if (lane_id() < chosen) experts[routed_row * chosen + lane_id()] = expert;
+  });
 
-  const int row = team.member();
-  stream.run(
-      a.input.staging(), a.input.x.width, a.input.rows, [](int) {},
-      [&](int tile, float4 warp_sums) {
-        const float2 sums = team.add_up(a.input, warp_sums);
-        const int within_row = tile - row * chosen * tiles;
-        if (within_row >= 0 && within_row < chosen * tiles && quad_lane() == 0) {
-          a.hidden[row][8 * within_row + quad()] = silu(sums.x) * sums.y;
-        }
-      });
+  auto stream = stream_for_block(Layout{}, a.matrix, team.tiles(),
+                                 team.chunks(0, ceil_div(a.matrix.columns, Layout::kColumns)),
+                                 a.input.rings, rows_of);
+  let_next_start();
+  stream.run(a.input.staging(), 0, [&](int tile, float4 sums) {
+    team.add(tile, sums, quotient(tile, chosen * tiles), [&](float sum) {
+      const float up = of_lower_row(sum);
+      // The rows of `hidden` follow one another without a gap.
+      if (team.row_of_tile() < 8)
+        a.hidden.data[8 * team.tile() + team.row_of_tile()] = silu(sum) * up;
+    });
+  });
 }
 
 Input input_of(const Call& call, ValueId x) {
@@ -144,24 +174,43 @@ Input input_of(const Call& call, ValueId x) {
 }
 
 // A long product fills the card. A short one leaves half for the next kernel to start in.
-int places_for(const Gpu& gpu, int64_t weights) {
-  constexpr int64_t kLongWeights = 12 << 20;
-  return (weights >= kLongWeights ? 2 : 1) * gpu.multiprocessors;
+int places_for(const Gpu& gpu, const WeightView& matrix, int64_t tiles) {
+  constexpr int64_t kLongBytes = 28 << 20;
+  return (tiles * streamed_chunks_of(matrix).tile_bytes() >= kLongBytes ? 2 : 1) *
+         gpu.multiprocessors;
 }
 
-// Small teams finish fewer tiles for the same weights, and large ones leave fewer warps idle in a
-// block's last round. A team has a warp for each row.
+// Gives the segments blocks, so that the most bytes that one block reads are few.
+void share_blocks(const Gpu& gpu, std::span<Segment> segments) {
+  const auto tiles_of = [](const Segment& s) { return Tiling{s.matrix.rows, 0}.tiles(); };
+  const auto bytes_of = [&](const Segment& s) {
+    return int64_t{tiles_of(s)} * streamed_chunks_of(s.matrix).tile_bytes();
+  };
+  Segment& largest = *std::ranges::max_element(segments, {}, bytes_of);
+  int places = places_for(gpu, largest.matrix, tiles_of(largest));
+  int64_t bytes = 0;
+  for (const Segment& segment : segments) bytes += bytes_of(segment);
+  const int64_t each = bytes / places;
+  for (Segment& segment : segments) {
+    if (&segment == &largest) continue;
+    segment.blocks =
+        blocks_for(tiles_of(segment), ceil_div(bytes_of(segment), std::max<int64_t>(each, 1)));
+    places -= segment.blocks;
+  }
+  largest.blocks = blocks_for(tiles_of(largest), places);
+}
+
+// Small teams meet less often, and large ones leave fewer warps idle in a block's last round. A
+// team has half a warp for each row.
 int team_shift_for(const WeightView& matrix, int tiles_of_a_block, int rows) {
-  int chunks = 0;
-  with_streamed_layout(matrix,
-                       [&](auto layout) { chunks = ceil_div(matrix.columns, layout.kColumns); });
+  const int chunks = streamed_chunks_of(matrix).count;
   const auto cost = [&](int shift) {
-    constexpr int kChunksOfAFinish = 1;
+    constexpr int kFinishesAChunk = 2;
     return ceil_div(tiles_of_a_block, kWarps >> shift) *
-           (ceil_div(chunks, 1 << shift) + kChunksOfAFinish);
+           (kFinishesAChunk * ceil_div(chunks, 1 << shift) + 1);
   };
   int best = kWarpsShift;
-  for (int shift = best - 1; shift >= 0 && 1 << shift >= rows; --shift) {
+  for (int shift = best - 1; shift >= 0 && 2 << shift >= rows; --shift) {
     if (cost(shift) < cost(best)) best = shift;
   }
   return best;
@@ -172,24 +221,25 @@ int team_shift_for(const WeightView& matrix, int tiles_of_a_block, int rows) {
 void matvec(const Call& call) {
   const auto& project = call.op<op::Project>();
   ProjectArguments a{.input = input_of(call, project.x)};
-  int stage = 0;
-  int64_t features = 0;
   for (const op::Segment& segment : project.segments) {
-    stage = std::max(stage, stage_bytes(call.weight(segment.matrix)));
-    features += call.weight(segment.matrix).rows;
-  }
-  const int places = places_for(call.gpu, features * a.input.x.width);
-  int blocks = 0;
-  for (const op::Segment& segment : project.segments) {
-    const WeightView matrix = call.weight(segment.matrix);
-    const int tiles = Tiling{matrix.rows, 0}.tiles();
-    const int count = blocks_for(tiles, int64_t{places} * matrix.rows / features);
     a.segments[a.segment_count++] = {
-        matrix,         call.weight(segment.bias),
-        segment.column, blocks,
-        count,          team_shift_for(matrix, ceil_div(tiles, count), a.input.rows)};
-    blocks += count;
+        map_for_block(call, call.weight(segment.matrix), a.input.x.width),
+        call.weight(segment.bias), segment.column};
   }
+  const std::span segments(a.segments, a.segment_count);
+  share_blocks(call.gpu, segments);
+  int blocks = 0;
+  int stage = 0;
+  int least = 0;
+  for (Segment& segment : segments) {
+    const int tiles = ceil_div(Tiling{segment.matrix.rows, 0}.tiles(), segment.blocks);
+    segment.team_shift = team_shift_for(segment.matrix, tiles, a.input.rows);
+    segment.first_block = std::exchange(blocks, blocks + segment.blocks);
+    const int own = streamed_chunks_of(segment.matrix).bytes;
+    stage = std::max(stage, own);
+    least = std::max(least, two_stages(segment.matrix, own));
+  }
+  a.blocks = blocks;
 
   const Value& last = call.schedule.plan.values[project.outs.back()];
   if (const auto* add = call.launch.find<op::Add>()) {
@@ -202,35 +252,48 @@ void matvec(const Call& call) {
   }
   if (const auto* gate = call.launch.find<op::SwiGlu>()) a.hidden = call.value(gate->out);
 
-  // Rows too wide to share the memory with two stages go in several passes. Those are down
-  // projections, with no norm before them and no SwiGlu after.
+  // Rows that leave the weights too little of the shared memory go in several passes.
+  const auto room_beside = [&](int stages) {
+    const int fixed =
+        kStaticBytes + stages * kWarps * round_up(stage, 128) + a.input.other_bytes(0);
+    return (call.gpu.shared_bytes - fixed) / (a.input.other_bytes(1) - a.input.other_bytes(0));
+  };
   const int rows = a.input.rows;
-  const int room = (call.gpu.shared_bytes - 2048 - 2 * kWarps * stage) / a.input.bytes_a_row();
-  const int at_once = a.residual ? std::max(room, 1) : rows;
+  const int at_once =
+      room_beside(2) >= std::min(rows, 4) ? room_beside(2) : std::max(room_beside(1), 1);
   for (int first = 0; first < rows; first += at_once) {
     ProjectArguments pass = a;
     pass.input.rows = std::min(at_once, rows - first);
-    pass.input.rings = size_rings(call.gpu, kWarps, pass.input.rows * a.input.bytes_a_row(), stage);
-    pass.input.x.data = a.input.x[first];
-    pass.residual.data = a.residual[first];
-    pass.out.data = a.out[first];
-    call.start(project_kernel, blocks, kThreads, pass.input.shared_bytes(), pass);
+    pass.input.rings =
+        size_rings(call.gpu, kWarps, a.input.other_bytes(pass.input.rows), stage, least);
+    const auto skip_rows = [first](auto&... values) {
+      ((values.data = values ? values[first] : nullptr), ...);
+    };
+    skip_rows(pass.input.normed, pass.hidden, pass.residual, pass.out, pass.logits);
+    if (pass.input.selection != nullptr) {
+      pass.input.selection += first;
+    } else {
+      skip_rows(pass.input.x);
+    }
+    call.start_on_half(project_kernel, blocks, kThreads, pass.input.shared_bytes(), pass);
   }
 }
 
 void experts_up_matvec(const Call& call) {
   const auto& up = call.op<op::ExpertsUp>();
-  ExpertsUpArguments a{input_of(call, up.x), Router::of(call), call.weight(up.matrix),
-                       call.value(up.out)};
-  a.input.rings =
-      size_rings(call.gpu, kWarps, a.input.rows * a.input.bytes_a_row(), stage_bytes(a.matrix));
+  const WeightView matrix = call.weight(up.matrix);
+  ExpertsUpArguments a{map_for_block(call, matrix, matrix.columns), input_of(call, up.x),
+                       Router::of(call), call.value(up.out)};
+  const int stage = streamed_chunks_of(matrix).bytes;
+  a.input.rings = size_rings(call.gpu, kWarps, a.input.other_bytes(a.input.rows), stage,
+                             two_stages(a.matrix, stage));
+  a.input.rings.paced = false;  // it starts after the wait
   const int tiles = a.input.rows * a.hidden.width / 8;
-
-  const int blocks =
-      blocks_for(tiles, places_for(call.gpu, int64_t{16} * tiles * a.matrix.columns));
-  a.team_shift = team_shift_for(a.matrix, ceil_div(tiles, blocks), a.input.rows);
-  with_streamed_layout(a.matrix, [&]<class Layout>(Layout) {
-    call.start(experts_up_kernel<Layout>, blocks, kThreads, a.input.shared_bytes(), a);
+  a.blocks = blocks_for(tiles, places_for(call.gpu, a.matrix, tiles) - 1);
+  a.team_shift = team_shift_for(matrix, ceil_div(tiles, a.blocks), 1);
+  with_streamed_layout(matrix, [&]<class Layout>(Layout) {
+    call.start_on_half(experts_up_kernel<Layout>, a.blocks + 1, kThreads, a.input.shared_bytes(),
+                       a);
   });
 }
 

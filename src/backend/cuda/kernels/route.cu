@@ -1,4 +1,5 @@
-// Routing for many rows: the choice of experts, then a counting sort by expert.
+// Routing for many rows: the choice of experts, then a counting sort by expert. Each block takes a
+// run of the rows, and a lone block does both in one kernel.
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/kernels/expert_tiles.h"
 #include "backend/cuda/kernels/kernels.h"
@@ -6,71 +7,100 @@
 namespace strait::cuda {
 namespace {
 
-constexpr int kRowsABlock = 8;
-constexpr int kSortThreads = 1024;
+constexpr int kThreads = 1024;
+constexpr int kWarps = kThreads / kWarp;
+static_assert(kCudaMaxExperts <= kThreads);
 
 struct Arguments {
   Router router;
   ExpertTiles sorted;
+  int32_t* counts;  // of each block's routes to each expert
   const StepTables::Header* header;
+  int rows_a_block;
+
+  STRAIT_DEVICE int experts() const { return router.logits.width; }
+  STRAIT_DEVICE int first_row() const { return blockIdx.x * rows_a_block; }
+  STRAIT_DEVICE int end_row() const { return min(first_row() + rows_a_block, header->rows); }
 };
 
-__global__ void route_kernel(const __grid_constant__ Arguments a) {
-  const int row = blockIdx.x * kRowsABlock + warp_id();
-  const int rows = a.header->rows;
-  await_previous();
-  if (row < rows) a.router.route(row, true);
-}
+// Thread e brings the count of expert e's routes, and of those in earlier blocks. The order within
+// an expert varies from run to run, and no result depends on it.
+STRAIT_DEVICE void place_routes(const Arguments& a, int end_row, int count, int earlier) {
+  __shared__ int2 of_warps[kWarps];
+  __shared__ int next_place[kThreads];
+  const int chosen = a.router.experts.width;
+  const int end = end_row * chosen;
+  int route = a.first_row() * chosen + threadIdx.x;
+  int expert = route < end ? a.router.experts.data[route] : 0;
 
-// The order within an expert varies from run to run. No result depends on it.
-__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Arguments a) {
-  __shared__ int counts[kCudaMaxExperts + 1];
-  const int routes = a.header->rows * a.router.experts.width;
-  if (threadIdx.x <= a.sorted.experts) counts[threadIdx.x] = 0;
+  const int tiles = ceil_div(count, kCudaTileRows);
+  const int2 through{sum_through_lane(count), sum_through_lane(tiles)};
+  const int warp = warp_id();
+  if (lane_id() == kWarp - 1) of_warps[warp] = through;
   __syncthreads();
-  await_previous();
-
-  // Several loads in flight at once, since a lone block has nothing else to hide their latency.
-  const auto for_each_route = [&](auto visit) {
-    constexpr int kBatch = 8;
-    for (int first = threadIdx.x; first < routes; first += kBatch * kSortThreads) {
-      int experts[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int route = first + i * kSortThreads;
-        experts[i] = route < routes ? a.router.experts.data[route] : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (experts[i] >= 0) visit(first + i * kSortThreads, experts[i]);
-      }
+  const int2 other = lane_id() < warp ? of_warps[lane_id()] : int2{};
+  const int first = __reduce_add_sync(kAllLanes, other.x) + through.x - count;
+  const int end_tile = __reduce_add_sync(kAllLanes, other.y) + through.y;
+  next_place[threadIdx.x] = first + earlier;
+  if (blockIdx.x == 0) {
+    if (threadIdx.x == kThreads - 1) *a.sorted.count = end_tile;
+    // An expert's tiles are about equal, since a narrow one waits for its weights.
+    const int each = round_up(ceil_div(count, max(tiles, 1)), 32);
+    for (int i = 0; i < tiles; ++i) {
+      a.sorted.tiles[end_tile - tiles + i] = {static_cast<int>(threadIdx.x), first + i * each,
+                                              min(each, count - i * each)};
     }
-    __syncthreads();
-  };
-  for_each_route([&](int, int expert) { atomicAdd(&counts[expert], 1); });
-
-  ExpertTiles::Start start{};
-  if (threadIdx.x <= a.sorted.experts) {
-#pragma unroll 8
-    for (int expert = 0; expert < threadIdx.x; ++expert) {
-      start.route += counts[expert];
-      start.tile += ceil_div<unsigned>(counts[expert], kExpertTileRows);
-    }
-    a.sorted.starts[threadIdx.x] = start;
   }
   __syncthreads();
-  if (threadIdx.x <= a.sorted.experts) counts[threadIdx.x] = start.route;
+  while (route < end) {
+    a.sorted.order[atomicAdd(&next_place[expert], 1)] = route;
+    route += kThreads;
+    if (route < end) expert = a.router.experts.data[route];
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ Arguments a) {
+  __shared__ int counts[kThreads];
+  counts[threadIdx.x] = 0;
+  const int end_row = a.end_row();
   __syncthreads();
-  for_each_route(
-      [&](int route, int expert) { a.sorted.order[atomicAdd(&counts[expert], 1)] = route; });
+  await_previous();
+  for (int row = a.first_row() + warp_id(); row < end_row; row += kWarps) {
+    const int expert = a.router.route(row, true);
+    if (lane_id() < a.router.experts.width) atomicAdd(&counts[expert], 1);
+  }
+  __syncthreads();
+  if (gridDim.x == 1) return place_routes(a, end_row, counts[threadIdx.x], 0);
+  if (threadIdx.x < a.experts())
+    a.counts[blockIdx.x * a.experts() + threadIdx.x] = counts[threadIdx.x];
+}
+
+__global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ Arguments a) {
+  const int end_row = a.end_row();
+  await_previous();
+  int count = 0;
+  int earlier = 0;
+  if (threadIdx.x < a.experts()) {
+#pragma unroll 16
+    for (int block = 0; block < gridDim.x; ++block) {
+      const int theirs = a.counts[block * a.experts() + threadIdx.x];
+      count += theirs;
+      earlier += block < blockIdx.x ? theirs : 0;
+    }
+  }
+  place_routes(a, end_row, count, earlier);
 }
 
 }  // namespace
 
 void route(const Call& call) {
-  const Arguments a{Router::of(call), ExpertTiles::of(call), call.step.header};
-  call.start(route_kernel, ceil_div(call.shape.rows(), kRowsABlock), kRowsABlock * kWarp, 0, a);
-  call.start(sort_kernel, 1, kSortThreads, 0, a);
+  const int rows = call.shape.rows();
+  const int blocks = std::min(ceil_div(rows, kWarps), kCudaRoutingBlocks);
+  const Arguments a{Router::of(call), ExpertTiles::of(call),
+                    call.value<int32_t>(call.launch.scratch[2]).data, call.step.header,
+                    ceil_div(rows, blocks)};
+  call.start(route_kernel, blocks, kThreads, 0, a);
+  if (blocks > 1) call.start(sort_kernel, blocks, kThreads, 0, a);
 }
 
 }  // namespace strait::cuda

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
     const float scale = inverse_rms(a.norm, reduce_block<kThreads>(squares, Sum{}), a.width);
     for_each_piece([&](int n, int column) {
       const Piece weight = piece_of(a.norm.weight, first + column);
-      a.normed.store(row, first + column, normalised(Piece(kept[n]), scale, a.norm, weight));
+      store(a.normed, row, first + column, normalised(Piece(kept[n]), scale, a.norm, weight));
     });
   }
 }
@@ -120,20 +120,7 @@ __global__ void pointwise_kernel(const __grid_constant__ PointwiseArguments a) {
       result = Piece::of([&](int i) { return silu(x[i] * a.factor); });
     }
   }
-  a.out.store(row, column, result);
-}
-
-struct TransposeArguments {
-  Rows<float> from;
-  int rows;
-  Rows<float> to;
-};
-
-// The grid is (rows, columns). Rows that only pad get zeros.
-__global__ void transpose_kernel(TransposeArguments a) {
-  const int row = blockIdx.x * kThreads + threadIdx.x;
-  await_previous();
-  if (row < a.to.stride) a.to[blockIdx.y][row] = row < a.rows ? a.from[row][blockIdx.y] : 0;
+  store(a.out, row, column, result);
 }
 
 template <Pointwise kKind>
@@ -190,11 +177,6 @@ void residual_norm(const Call& call) {
   }
   call.start(a.injects || a.streams > 1 ? residual_norm_kernel<true> : residual_norm_kernel<false>,
              rows, kThreads, 0, a);
-}
-
-void transpose_scales(const Call& call, Rows<float> from, int rows, float* to, int stride) {
-  call.start(transpose_kernel, dim3(ceil_div(stride, kThreads), from.width), kThreads, 0,
-             {from, rows, {to, stride}});
 }
 
 void swiglu(const Call& call) {

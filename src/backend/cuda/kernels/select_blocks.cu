@@ -253,12 +253,7 @@ __global__ void __launch_bounds__(kSelectThreads, 1)
 
   share.for_each_four([&](int first, const int (&keys)[4]) {
     const int mine = tally(keys);
-    int through = mine;
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane_id() >= distance) through += lower;
-    }
+    const int through = sum_through_lane(mine);
     int above = before.x + ((through - mine) & 0xFFFF);
     int ties = before.y + ((through - mine) >> 16);
 #pragma unroll

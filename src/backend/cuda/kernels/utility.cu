@@ -30,7 +30,7 @@ __global__ void fill_kernel(FillArguments a) {
   }
 }
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#ifdef STRAIT_HOPPER
 __device__ bool compiled_with_wgmma = true;
 #else
 __device__ bool compiled_with_wgmma = false;

@@ -1,0 +1,150 @@
+#pragma once
+
+#include "backend/cuda/device/tensor_cores.cuh"
+#include "backend/cuda/mapped_matrix.h"
+
+// What only Hopper has: the copy engine and its barriers, clusters, and products of any width.
+#ifdef STRAIT_HOPPER
+namespace strait::cuda {
+
+// A barrier in shared memory. Its phase ends when all have arrived and all expected bytes have
+// come.
+class Barrier {
+ public:
+  STRAIT_DEVICE void open(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+  STRAIT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  STRAIT_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  // Arrives once this thread's copy_async() calls are done, without waiting for them.
+  STRAIT_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+  // Phases count from 0, and phase -1 is over from the start.
+  STRAIT_DEVICE void await(int phase) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
+        "@!p bra again;}" ::"r"(address()),
+        "r"(phase & 1)
+        : "memory");
+  }
+  STRAIT_DEVICE Shared address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// True in one lane of a whole warp. The compiler then knows that a copy is started only once.
+STRAIT_DEVICE bool elect_lane() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+// Policies of the L2 cache, as createpolicy makes them. What a step reads only once leaves first.
+inline constexpr uint64_t kReadOnce = 0x12F0000000000000;
+inline constexpr uint64_t kReadAgain = 0x1000000000000000;
+
+// Sizes and addresses are multiples of 16.
+STRAIT_DEVICE void copy_bulk(Shared target, const void* source, int bytes, uint64_t policy,
+                             Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(done.address()), "l"(policy)
+      : "memory");
+}
+
+STRAIT_DEVICE void copy_box(Shared target, const CUtensorMap& map, int row, int chunk,
+                            uint64_t policy, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(row), "r"(chunk), "r"(done.address()), "l"(policy)
+      : "memory");
+}
+
+// Brings memory only as far as the L2 cache.
+STRAIT_DEVICE void prefetch_bulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(kReadOnce));
+}
+STRAIT_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// For all threads of the cluster that have not ended.
+STRAIT_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, without a wait for this thread's stores.
+STRAIT_DEVICE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// From the shared memory of another block of the cluster.
+STRAIT_DEVICE float4 load_from(int rank, Shared source) {
+  float4 four;
+  asm volatile(
+      "{.reg .b32 far; mapa.shared::cluster.u32 far, %4, %5; "
+      "ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [far];}"
+      : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+      : "r"(source), "r"(rank));
+  return four;
+}
+
+// The reverse of load_blocks<true>().
+STRAIT_DEVICE void store_transposed(Shared row, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
+               "r"(f.at[0]), "r"(f.at[1]), "r"(f.at[2]), "r"(f.at[3])
+               : "memory");
+}
+
+// A whole warpgroup gives registers up, or takes those that others have.
+template <int kCount>
+STRAIT_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+STRAIT_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// The first kColumns of `sums` take left right', over a row of two panels of bf16 or FP8. FP8 sums
+// start from 0, since the tensor cores add them up in fewer bits than f32 has.
+template <int kColumns, bool kFp8>
+STRAIT_DEVICE void multiply_columns(Accumulator (&sums)[2], Shared left, Shared right) {
+#define STRAIT_STEP(shape, registers, tail)                                                    \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n" shape \
+               " {" registers "}, %64, %65, p, 1, 1" tail ";}"                                 \
+               : STRAIT_SUMS(sums[0]), STRAIT_SUMS(sums[1])                                    \
+               : "l"(describe(left) + 2 * step), "l"(describe(right) + 2 * step),              \
+                 "r"(kFp8 ? step : 1))
+#define STRAIT_CASE(columns, registers)                             \
+  if constexpr (kColumns == columns && kFp8) {                      \
+    STRAIT_STEP(#columns "k32.f32.e4m3.e4m3", registers, "");       \
+  } else if constexpr (kColumns == columns) {                       \
+    STRAIT_STEP(#columns "k16.f32.bf16.bf16", registers, ", 0, 0"); \
+  }
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    STRAIT_CASE(16, STRAIT_FIRST_8)
+    STRAIT_CASE(32, STRAIT_FIRST_16)
+    STRAIT_CASE(64, STRAIT_FIRST_32)
+    STRAIT_CASE(96, STRAIT_FIRST_48)
+    STRAIT_CASE(128, STRAIT_FIRST_64)
+  }
+#undef STRAIT_CASE
+#undef STRAIT_STEP
+}
+
+}  // namespace strait::cuda
+#endif

@@ -1,0 +1,182 @@
+// Products with many rows whose weights have to be decoded, and those of experts on cards other
+// than Hopper. A block multiplies 128 weight rows by up to 128 activation rows.
+#include "backend/cuda/device/weight_layouts.cuh"
+#include "backend/cuda/kernels/products.h"
+
+namespace strait::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kPanels = kCudaTileRows / 64;
+constexpr int kInputBytes = kPanels * kPanelBytes;
+constexpr int kRowsAThread = kCudaTileRows * 8 / kThreads;
+constexpr int kResultStride = 16 * kWarps + kPiece;
+
+struct Arguments : Product {
+  int rows;            // of a dense product
+  ExpertTiles sorted;  // of a routed one
+  int stages;
+};
+
+// A stage of the pipeline has the input's strips, each 128 bytes wide, then every warp's weights.
+template <class Layout>
+struct Stage {
+  static constexpr int kStrips = Layout::kColumns / kPanelWidth;
+  static constexpr int kWeightsAt = kStrips * kInputBytes;
+  static constexpr int kBytes = round_up(kWeightsAt + kWarps * Layout::kStageBytes, 1024);
+
+  template <int kActivePanels, class Meanwhile>
+  STRAIT_DEVICE static void add(Accumulator (&sums)[kPanels], const std::byte* stage,
+                                const std::byte* weights, Meanwhile meanwhile) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Strip planes[Layout::kPlanes];
+      Layout::decode(weights, strip, planes);
+#pragma unroll
+      for (Strip& plane : planes) plane.settle();
+      const Shared input = shared_address(stage) + strip * kInputBytes;
+      run_products(
+          [&] {
+#pragma unroll
+            for (const Strip& plane : planes) {
+#pragma unroll
+              for (int panel = 0; panel < kActivePanels; ++panel) {
+                multiply<Over::kColumns>(sums[panel], plane, input + panel * kPanelBytes);
+              }
+            }
+          },
+          [&] {
+            if (strip == 0) meanwhile();
+          },
+          sums);
+    }
+  }
+};
+
+// Turns the sums (weight rows by routes) in shared memory, so that each route is written in one
+// run.
+STRAIT_DEVICE void write_results(const Arguments& a, Accumulator (&sums)[kPanels], int count,
+                                 const int* routes) {
+  Act* results = reinterpret_cast<Act*>(shared_memory());
+  const int columns_a_warp = a.gated ? 8 : 16;
+  Act* mine = results + quad() * kResultStride + warp_id() * columns_a_warp + 2 * quad_lane();
+  __syncthreads();
+#pragma unroll
+  for (int block = 0; block < 8 * kPanels; ++block) {
+    if (8 * block >= count) break;
+    const float (&s)[4] = sums[block / 8].at[block % 8];
+    auto* target = reinterpret_cast<uint32_t*>(mine + 8 * block * kResultStride);
+    if (a.gated) {
+      target[0] = transpose_block(pack(silu(s[0]) * s[2], silu(s[1]) * s[3]));
+    } else {
+      target[0] = transpose_block(pack(s[0], s[1]));
+      target[4] = transpose_block(pack(s[2], s[3]));
+    }
+  }
+  __syncthreads();
+  const int width = kWarps * columns_a_warp;
+#pragma unroll
+  for (int i = 0; i < kRowsAThread; ++i) {
+    const int row = threadIdx.x / 8 + i * (kThreads / 8);
+    for (int column = threadIdx.x % 8 * kPiece; column < width; column += 8 * kPiece) {
+      if (const int at = blockIdx.x * width + column; row < count && at < a.width) {
+        *reinterpret_cast<uint4*>(a.out.plain[routes[row]] + at) =
+            *reinterpret_cast<const uint4*>(results + row * kResultStride + column);
+      }
+    }
+  }
+}
+
+template <class Layout>
+__global__ void __launch_bounds__(kThreads, Layout::kPlanes == 1 ? 2 : 1)
+    decoding_kernel(const __grid_constant__ Arguments a) {
+  using Stage = Stage<Layout>;
+  __shared__ int routes[kCudaTileRows];
+  __shared__ int input_rows[kCudaTileRows];
+  await_previous();
+  if (a.routed && blockIdx.y >= *a.sorted.count) return;
+  const ExpertTiles::Tile share =
+      a.routed ? a.sorted.tiles[blockIdx.y] : ExpertTiles::dense_tile(blockIdx.y, a.rows);
+  if (threadIdx.x < share.count) {
+    const int at = share.first + threadIdx.x;
+    routes[threadIdx.x] = a.routed ? a.sorted.order[at] : at;
+    input_rows[threadIdx.x] = routes[threadIdx.x] / a.routes_a_row;
+  }
+  __syncthreads();
+
+  const Tiling tiling{a.matrix.rows, a.gated ? a.matrix.rows / 2 : 0};
+  const int warp = warp_id();
+  const int weights_at = Stage::kWeightsAt + warp * Layout::kStageBytes;
+  const int tile = blockIdx.x * kWarps + warp;
+  typename Layout::Source weights(a.matrix, tiling.rows_of(tile, share.expert), 0);
+  const int chunks = ceil_div(a.matrix.columns, Layout::kColumns);
+  Pipeline pipeline(chunks, a.stages, [&](int chunk, int stage) {
+    const Shared start = shared_address(shared_memory()) + stage * Stage::kBytes;
+    weights.fetch(a.matrix, start + weights_at, Copy{});
+    weights.advance(a.matrix, 1);
+    const int piece = threadIdx.x % 8;
+    const int first_byte = chunk * Stage::kStrips * kPanelRowBytes + 16 * piece;
+#pragma unroll
+    for (int i = 0; i < kRowsAThread; ++i) {
+      // Rows past the end keep whatever is there: it reaches only sums that nobody reads.
+      const int row = threadIdx.x / 8 + i * (kThreads / 8);
+      if (row >= share.count) continue;
+      const std::byte* source = a.x[input_rows[row]] + first_byte;
+#pragma unroll
+      for (int strip = 0; strip < Stage::kStrips; ++strip) {
+        copy_async(panel_piece(start + strip * kInputBytes, row, piece),
+                   source + strip * kPanelRowBytes,
+                   first_byte + strip * kPanelRowBytes < a.x.width);
+      }
+    }
+  });
+  pipeline.prime();
+  Accumulator sums[kPanels];
+  const auto accumulate = [&]<int kActivePanels>(std::integral_constant<int, kActivePanels>) {
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const std::byte* stage = shared_memory() + pipeline.acquire() * Stage::kBytes;
+      Stage::template add<kActivePanels>(sums, stage, stage + weights_at,
+                                         [&] { pipeline.refill(); });
+    }
+  };
+  if (share.count <= 64) {
+    accumulate(std::integral_constant<int, 1>{});
+  } else {
+    accumulate(std::integral_constant<int, kPanels>{});
+  }
+
+  if (a.bias.data != nullptr || a.logits) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      sums[panel].for_each([&](float& sum, int half, int column) {
+        const int feature = 16 * tile + 8 * half + quad();
+        const int row = 64 * panel + column;
+        if (feature >= a.matrix.rows || row >= share.count) return;
+        if (a.bias.data != nullptr) sum += element(a.bias, feature);
+        if (a.logits) a.logits[share.first + row][feature] = sum;
+      });
+    }
+  }
+  if (a.out.plain) write_results(a, sums, share.count, routes);
+}
+
+}  // namespace
+
+void decoding_matmul(const Call& call, const Product& product, int rows) {
+  Arguments a{product, rows};
+  int row_tiles = ceil_div(rows, kCudaTileRows);
+  if (product.routed) {
+    a.sorted = ExpertTiles::of(call);
+    row_tiles = cuda_expert_tiles(rows * call.value<int32_t>(call.launch.scratch[0]).width,
+                                  product.matrix.padded_rows / product.matrix.rows);
+  }
+  const dim3 grid(ceil_div(Tiling{a.matrix.rows, 0}.tiles(), kWarps), row_tiles);
+  with_layout(a.matrix, [&]<class Layout>(Layout) {
+    a.stages =
+        std::clamp((call.gpu.shared_bytes / 2 - 2048) / Stage<Layout>::kBytes, 2, kMaxStages);
+    call.start(decoding_kernel<Layout>, grid, kThreads, a.stages * Stage<Layout>::kBytes, a);
+  });
+}
+
+}  // namespace strait::cuda

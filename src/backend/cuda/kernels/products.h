@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/kernels/expert_tiles.h"
+#include "backend/cuda/result.h"
+
+namespace strait::cuda {
+
+// Some rows of a matrix times an input. A route is one (row, choice) pair, numbered
+// row * chosen + choice; a dense product has one a row.
+struct Product {
+  WeightView matrix;
+  WeightView bias;
+  int first_row = 0;    // of each group
+  int width = 0;        // of the result
+  bool gated = false;   // so many gate rows are followed by their up rows
+  bool routed = false;  // each route has its expert's group
+  Rows<std::byte> x;
+  Rows<float> x_scales;  // if x is FP8
+  int routes_a_row = 1;  // that share a row of x
+  Result out;            // one row a route
+  Rows<float> logits;    // in place of `out`
+};
+
+inline constexpr int kMostProducts = kCudaMaxSegments + 1;
+
+// For a step of so many rows. The first runs on Hopper, for bf16 weights or an FP8 input.
+void direct_matmul(const Call& call, std::span<const Product> products, int rows);
+void decoding_matmul(const Call& call, const Product& product, int rows);
+
+}  // namespace strait::cuda
