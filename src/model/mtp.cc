@@ -43,7 +43,13 @@ op::RareTokens rare_tokens(int vocabulary) {
   return {std::min(kCommon, vocabulary / 2), vocabulary - kControl};
 }
 
-void propose(Recorder& ops, const Weight& head, Act x) {
+// Weights may take a tenth more than their files, and 128 MB. Packing needs some of that.
+bool has_room_for_copy(const Recorder& ops, const Weight& head) {
+  return narrowed(head).bytes() <= ops.weight_bytes() / 16 + (120 << 20);
+}
+
+void propose(Recorder& ops, const Weight& head, bool from_copy, Act x) {
+  if (!from_copy) return ops.propose(ops.logits(x, head), {}, std::nullopt);
   const op::RareTokens rare = rare_tokens(head.rows);
   if (rare.count() == 0) return ops.propose(ops.logits(x, narrowed(head)), rare, std::nullopt);
 
@@ -79,6 +85,8 @@ void draft_head(Recorder& ops, const Weights& model, const ModelConfig& config,
       streams ? mix_streams(ops, layer.in("attn_hyper_connection"), config, "mixer", joined)
               : ops.norm("mixer.input", joined, layer.norm("input_layernorm", hidden)));
 
+  const bool from_copy = has_room_for_copy(ops, tables.head);
+
   // Only the rows that draft go through all of it.
   for (int pass = 0; pass < passes; ++pass) {
     ops.set_scope(fmt::format("mtp.pass{}.", pass), "mtp.");
@@ -86,7 +94,7 @@ void draft_head(Recorder& ops, const Weights& model, const ModelConfig& config,
                       : join(ops, head, config, tables.embedding, state);
     x = decoder_layer(ops, layer, config, config.draft_layer(), x);
     const Act input = head_input(ops, head, config, x);
-    propose(ops, tables.head, input);
+    propose(ops, tables.head, from_copy, input);
     state = streams ? x : input;
   }
 }

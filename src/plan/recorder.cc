@@ -420,6 +420,12 @@ ValueId Recorder::history_of(std::string_view name, std::string_view kind, Value
 
 int Recorder::width(ValueId value) const { return static_cast<int>(plan_.values[value].width); }
 
+int64_t Recorder::weight_bytes() const {
+  int64_t bytes = 0;
+  for (const Weight& weight : plan_.weights) bytes += weight.on_host ? 0 : weight.bytes();
+  return bytes;
+}
+
 WeightId Recorder::store(Weight weight) {
   const auto id = static_cast<WeightId>(
       std::ranges::find(plan_.weights, weight.name, &Weight::name) - plan_.weights.begin());

@@ -123,6 +123,9 @@ class Recorder {
   Act select_drafting(std::string_view name, Act x);
   void propose(Wide logits, op::RareTokens rare, std::optional<Wide> rare_logits);
 
+  // Of those so far that a back end holds.
+  int64_t weight_bytes() const;
+
   Plan finish() && { return std::move(plan_); }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/quantised/recipe.h"
 #include "plan/real_schedules.h"
 
 namespace strait {
@@ -65,6 +66,18 @@ TEST_P(DraftHeadLedger, HasKernelsWhenEveryMatrixTakesAnFp8Input) {
   }
   EXPECT_LT(bytes_moved(make_schedule(plan, plain_.options), kRound),
             bytes_moved(drafting_, kRound));
+}
+
+TEST(DraftHeadOfASmallFile, DraftsFromTheModelsOwnHead) {
+  ModelConfig config = models::qwen3_5_0_8b();
+  config.hidden_size = 2048;
+  config.recipe = named_recipe("q4_k");
+  const Plan plan = record_model(config, nullptr, DType::kBF16, 3, {}, 3);
+  EXPECT_EQ(plan.draft_passes, 3);
+  EXPECT_EQ(std::ranges::count(plan.weights, config.vocabulary, &Weight::rows), 1);
+  EXPECT_TRUE(std::ranges::none_of(plan.weights, [](const Weight& weight) {
+    return weight.name.find("[common]") != std::string::npos;
+  }));
 }
 
 INSTANTIATE_TEST_SUITE_P(, DraftHeadLedger,

@@ -183,7 +183,9 @@ def test_another_list_of_tools(client):
     assert second.cached <= len(commonprefix([first.prompt, second.prompt]))
 
 
-def test_a_short_system_text_is_reused_to_its_last_token(hybrid_server):
+@pytest.mark.parametrize("flags", [(), ("--no-speculative",)])
+def test_a_short_system_text_is_reused_to_its_last_token(start_server, flags):
+    hybrid_server = start_server("--served-model-name", "hybrid", *flags)
     text = prose(300, seed=2)
     expected = len(hybrid_server.encode(f"<|im_start|>system\n{text}<|im_end|>\n"))
     questions = ["What?", "Is it so?", "Name one."]
