@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "checkpoint/quantised/recipe.h"
+#include "checkpoint/quantised/on_load.h"
 #include "plan/real_schedules.h"
 
 namespace strait {
