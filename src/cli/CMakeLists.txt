@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 
-add_library(strait_cli STATIC console.cc options.cc speculative_config.cc)
+add_library(strait_cli STATIC console.cc load_flags.cc options.cc speculative_config.cc)
 target_link_libraries(strait_cli PUBLIC strait_engine CLI11::CLI11)
 
 # A library, so that tests can serve from a scripted back end.

@@ -44,8 +44,6 @@ void describe_server(CLI::App& command, ServeArguments& arguments) {
   command.add_option("--config", "A YAML file of flags; the command line wins")->type_name("FILE");
 
   command.option_defaults()->group("Limits");
-  add_number(command, "--max-num-queued-reqs", arguments.max_waiting, 1, kMostRows,
-             "Replies that may wait. Default: 4096");
   add_number(command, "--max-connections", server.max_connections, 1, kMostRows, "Default: 10000");
   add_number(command, "--max-body-size", server.max_body_bytes, 1, 1 << 30, "Bytes. Default: 32M")
       ->transform(expand_suffix);
@@ -53,33 +51,6 @@ void describe_server(CLI::App& command, ServeArguments& arguments) {
              "Seconds to wait for a client to send or read. Default: 60");
   add_amount(command, "--stream-keep-alive", server.keep_alive_seconds, kMostSeconds,
              "Seconds of silence after which a stream shows life. Default: 5");
-}
-
-void describe_replies(CLI::App& command, TextOptions& text) {
-  command.option_defaults()->group("Replies");
-  command.add_option("--chat-template", text.chat_template, "A file, or the template itself");
-  command
-      .add_option("--default-chat-template-kwargs", text.template_variables,
-                  "Variables of the template; a request's own win")
-      ->type_name("JSON");
-  command.add_option("--generation-config", text.generation_config,
-                     "Sampling defaults: auto (the model's), vllm (none) or a folder");
-  command.add_option("--override-generation-config", text.generation_overrides, "Changes to those")
-      ->type_name("JSON");
-  add_number(command, "--seed", text.seed, 0, INT64_MAX, "Of requests that have none");
-}
-
-void describe_engine(CLI::App& command, ServeArguments& arguments) {
-  EngineOptions& engine = arguments.engine;
-  add_model_options(command, arguments.model, engine);
-  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.prefix_caching,
-                   "Default: on");
-  add_number(command, "--max-saved-states", engine.max_saved_states, 1, kMostSequences,
-             "Recurrent states that the prefix cache keeps");
-  add_amount(command, "--prefix-cache-gib", engine.prefix_cache_gib, 1 << 20,
-             "Memory for pages that only the prefix cache holds");
-  add_variable(command, "--download-dir", "HF_HUB_CACHE");
-  add_variable(command, "--hf-token", "HF_TOKEN");
 }
 
 KnownFlags list_flags(const CLI::App& command) {
@@ -131,8 +102,9 @@ std::optional<ServeArguments> read_serve_flags(std::span<const std::string> word
       "strait serve");
   command.option_defaults()->take_last();
   describe_server(command, arguments);
-  describe_replies(command, arguments.text);
-  describe_engine(command, arguments);
+  add_load_options(command, arguments);
+  add_variable(command, "--download-dir", "HF_HUB_CACHE");
+  add_variable(command, "--hf-token", "HF_TOKEN");
 
   Translation line = translate(read_launch_line(words, list_flags(command)));
   try {

@@ -5,21 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "cli/load_flags.h"
 #include "cli/vllm_flags.h"
-#include "engine/model_files.h"
-#include "engine/sizing.h"
-#include "engine/text_options.h"
 #include "server/settings.h"
 
 namespace strait {
 
-struct ServeArguments {
-  ModelName model{.needs_tokenizer = true};
-  EngineOptions engine = kServerOptions;
-  TextOptions text;
+struct ServeArguments : LoadArguments {
   server::Settings server;
   std::vector<std::string> names;  // that the model is served under
-  int max_waiting = 4096;
 
   Claims claims;
   std::vector<std::string> notices;
