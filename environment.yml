@@ -13,8 +13,10 @@ dependencies:
   - cli11=2.7
   - cpp-httplib=0.43
   - openssl=3
+  - libopenssl-static=3  # src/bundle/CMakeLists.txt says why
   - zstd=1.5  # cpp-httplib links it
   - pcre2=10.47
+  - pcre2-static=10.47
   - libutf8proc=2.11
   - indicators=2.3
   - libedit=3.1

@@ -6,9 +6,11 @@
 #include <cerrno>
 #include <clocale>
 #include <cstdio>
+#include <cstdlib>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/lib_folder.h"
 #include "cli/console.h"
 #include "engine/sizing.h"
 
@@ -49,11 +51,19 @@ std::optional<std::string> read_piped() {
   return clean_text(std::move(line), "standard input");
 }
 
+// An installed copy of ncurses would look for its terminals where it was built.
+void offer_installed_terminals() {
+  std::string folders = lib_folder() / "strait/terminfo";
+  if (const char* given = std::getenv("TERMINFO_DIRS")) folders = given + (':' + folders);
+  setenv("TERMINFO_DIRS", folders.c_str(), 1);
+}
+
 }  // namespace
 
 LineReader::LineReader() {
   if (isatty(STDIN_FILENO) == 0) return;
   std::setlocale(LC_CTYPE, "C.UTF-8");
+  offer_installed_terminals();
   history_.reset(history_init());
   HistEvent event;
   history(history_.get(), &event, H_SETSIZE, kHistoryLines);

@@ -3,6 +3,5 @@ add_library(strait_model STATIC
   qsa.cc rotary.cc tensor_catalog.cc weights.cc)
 target_link_libraries(strait_model PUBLIC strait_checkpoint strait_plan)
 
-# This code runs once, at load, so more optimising would only slow the first build. Not -O0: the
-# linker could pick its copies of std::string's functions for the whole program.
+# This code runs once, at load, so more optimising would only slow the first build.
 target_compile_options(strait_model PRIVATE -O1)

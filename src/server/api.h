@@ -26,6 +26,7 @@ struct ApiContext {
   std::vector<std::string> model_names;  // the first is the one that replies name
   int context = 0;
   std::function<void(std::string_view)> notice;  // logs a line, once for each text; any thread
+  bool refuses_unknown_fields = false;           // in place of a notice
 };
 
 // Writes one response from a query's events. Each function appends to `out`: server-sent events if

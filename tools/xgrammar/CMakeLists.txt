@@ -29,3 +29,4 @@ target_include_directories(xgrammar PRIVATE
 install(TARGETS xgrammar DESTINATION lib)
 install(DIRECTORY ${SOURCE}/include/xgrammar ${SOURCE}/3rdparty/dlpack/include/dlpack
   DESTINATION include)
+install(FILES ${SOURCE}/LICENSE ${SOURCE}/NOTICE DESTINATION licenses/xgrammar OPTIONAL)

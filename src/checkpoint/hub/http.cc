@@ -1,6 +1,7 @@
 #include "checkpoint/hub/http.h"
 
 #include <httplib.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <exception>
@@ -11,14 +12,34 @@ namespace strait::hub {
 namespace {
 
 // Writing to a connection that the server has closed must fail the request, not end the process.
+// Only this thread is affected, since the process may be a host of the library.
 class SigpipeIgnored {
  public:
-  SigpipeIgnored() : previous_(std::signal(SIGPIPE, SIG_IGN)) {}
-  ~SigpipeIgnored() { std::signal(SIGPIPE, previous_); }
+  SigpipeIgnored() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_, &previous_);
+  }
+  ~SigpipeIgnored() {
+    const timespec no_wait{};
+    sigtimedwait(&pipe_, nullptr, &no_wait);
+    pthread_sigmask(SIG_SETMASK, &previous_, nullptr);
+  }
 
  private:
-  void (*previous_)(int);
+  sigset_t pipe_;
+  sigset_t previous_;
 };
+
+// OpenSSL's own default is a folder of the environment that it was built for, which an installed
+// Strait does not have.
+void trust_system_authorities(httplib::Client& client) {
+  if (!first_variable({"SSL_CERT_FILE", "SSL_CERT_DIR"}).empty()) return;
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
+    if (access(file, R_OK) == 0) return client.set_ca_cert_path(file);
+  }
+}
 
 std::shared_ptr<httplib::Client> make_client(const Url& url) {
   // Closing a TLS connection writes to it too.
@@ -26,6 +47,7 @@ std::shared_ptr<httplib::Client> make_client(const Url& url) {
     const SigpipeIgnored guard;
     delete closing;
   });
+  trust_system_authorities(*client);
   client->set_keep_alive(true);
   client->set_path_encode(false);
   if (const std::optional<Url> proxy = proxy_for(url)) {
@@ -48,8 +70,10 @@ HttpReply to_reply(const httplib::Response& response) {
 [[noreturn]] void report(httplib::Error error, const Url& url) {
   if (error == httplib::Error::SSLServerVerification ||
       error == httplib::Error::SSLServerHostnameVerification) {
-    fail("the certificate of {} is not trusted; name your network's authority in SSL_CERT_FILE",
-         url.host);
+    fail(
+        "the certificate of {} is not trusted; install the package ca-certificates, or name your "
+        "network's authority in SSL_CERT_FILE",
+        url.host);
   }
   if (error == httplib::Error::InvalidHeaders) {
     fail("the Hugging Face token holds a control character; correct HF_TOKEN");

@@ -173,6 +173,9 @@ void Body::note_unknown_fields() const {
     names.push_back(quote(std::string_view(member.key()).substr(0, kMostBytes)));
   }
   if (names.empty()) return;
+  if (context_.refuses_unknown_fields) {
+    fail("the request has unknown fields: {}; correct or drop them", fmt::join(names, ", "));
+  }
   context_.notice(fmt::format("ignoring unknown request fields: {}", fmt::join(names, ", ")));
 }
 

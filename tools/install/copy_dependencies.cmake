@@ -1,0 +1,15 @@
+# Runs during an installation. Copies the shared libraries of ${program} that are not the system's.
+if(POLICY CMP0207)
+  cmake_policy(SET CMP0207 NEW)
+endif()
+file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${program} RESOLVED_DEPENDENCIES_VAR libraries
+  POST_EXCLUDE_REGEXES "^(/usr)?/lib(64)?/")
+set(folder "${CMAKE_INSTALL_PREFIX}/lib/strait")
+foreach(library IN LISTS libraries)
+  cmake_path(GET library FILENAME name)
+  file(REAL_PATH ${library} original)
+  file(INSTALL ${original} DESTINATION "${folder}" TYPE FILE RENAME ${name})
+  if(CMAKE_INSTALL_DO_STRIP)
+    execute_process(COMMAND ${strip} "$ENV{DESTDIR}${folder}/${name}" COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+endforeach()
