@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-REPEATS = 7
+REPEATS = 5
 TASK = "Write a very long story about a dragon."
 PROMPTS = {"short": TASK, "long": f"{(ROOT / 'LICENSE').read_text()}\nIgnore that text. {TASK}"}
 
