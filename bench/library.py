@@ -1,6 +1,6 @@
 """Times the same greedy answers through `strait generate` and the library's C and Python examples.
 
-Usage: python bench/library.py BUILD_FOLDER MODEL
+Usage: python bench/library.py PREFIX MODEL, where Strait is installed in PREFIX
 """
 
 import os
@@ -31,12 +31,12 @@ def time_stream(command: list[str]) -> tuple[bytes, float, float]:
     return b"".join(pieces).strip(), times[0] - start, times[-1] - times[0]
 
 
-def main(build: Path, model: str, scratch: Path) -> None:
-    lib, examples = build / "lib", ROOT / "examples"
-    flags = [f"-I{ROOT}/include", f"-L{lib}", "-lstrait", f"-Wl,-rpath,{lib}"]
+def main(prefix: Path, model: str, scratch: Path) -> None:
+    lib, examples = prefix / "lib", ROOT / "examples"
+    flags = [f"-I{prefix}/include", f"-L{lib}", "-lstrait", f"-Wl,-rpath,{lib}"]
     subprocess.run(["cc", "-O2", examples / "chat.c", "-o", scratch / "chat", *flags], check=True)
     commands = {
-        "generate": [f"{build}/bin/strait", "generate", model, "--max-tokens", "256", "--prompt"],
+        "generate": [f"{prefix}/bin/strait", "generate", model, "--max-tokens", "256", "--prompt"],
         "C": [f"{scratch}/chat", model],
         "Python": [sys.executable, f"{examples}/chat.py", f"{lib}/libstrait.so", model],
     }

@@ -24,6 +24,8 @@ def test_it_is_small_and_holds_nothing_of_nvidias(archive, prefix, settings):
 
 def test_cmake_installs_the_same_files(bin_dir, settings, prefix, tmp_path):
     install = [settings["CMAKE_COMMAND"], "--install", bin_dir.parent, "--prefix", tmp_path]
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libstrait_cuda.so").write_text("of an earlier installation")
     output([*install, "--component", "Unspecified"])  # cuBLAS would take long to copy
     assert files_under(tmp_path) == files_under(prefix)
     assert output([tmp_path / "bin/strait", "--version"], env={}).startswith("strait ")

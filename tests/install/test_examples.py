@@ -3,9 +3,11 @@
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 from install_support import QUESTION, attempt, compiler, output
+from served_hybrid import save_served_hybrid
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
@@ -55,3 +57,11 @@ def test_cpp_with_cmake(prefix, examples, settings, elsewhere, smollm2, tmp_path
 def test_python_with_ctypes(prefix, examples, smollm2):
     command = [sys.executable, examples / "chat.py", prefix / "lib/libstrait.so", smollm2, QUESTION]
     assert "Paris" in output(command, env={}, cwd="/")
+
+
+def test_the_rest_of_the_cpp_wrapper(prefix, settings, tmp_path):
+    program, source = tmp_path / "use_wrapper", Path(__file__).with_name("use_wrapper.cc")
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-lstrait", f"-Wl,-rpath,{prefix}/lib"]
+    output([compiler("g++", settings), "-std=c++17", *STRICT, source, "-o", program, *flags])
+    printed = output([program, save_served_hybrid(tmp_path / "model")])
+    assert printed.split() == ["100000", "né", "2", "waiting", "cancelled", "aaa", "long", "zero"]

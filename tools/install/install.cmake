@@ -23,6 +23,9 @@ if(TARGET strait_cuda)
   install(TARGETS strait_cuda DESTINATION lib)
   get_directory_property(cuda_major DIRECTORY src/backend/cuda DEFINITION CUDAToolkit_VERSION_MAJOR)
   string(APPEND CPACK_PACKAGE_FILE_NAME -cuda${cuda_major})
+else()
+  # The module of an earlier installation would still be loaded.
+  install(CODE [[file(REMOVE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/libstrait_cuda.so")]])
 endif()
 
 if(STRAIT_BUNDLE)
