@@ -17,11 +17,12 @@ dependencies:
   - clang-tools=22.1
   - clang-22=22.1  # the built-in headers that clang-tidy needs
   - pip
-  # From PyPI, last in the file: the APIs' official clients, and the libraries that write the
-  # quantised test checkpoints.
+  # From PyPI, last in the file: the APIs' official clients, a driver for Chromium, and the
+  # libraries that write the quantised test checkpoints.
   - pip:
       - anthropic==2.25.0
       - openai==3.77.0
+      - playwright==1.66.1
       - prometheus-client==0.23.1
       - compressed-tensors==0.21.0
       - gguf==0.19.0

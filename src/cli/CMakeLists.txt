@@ -2,14 +2,16 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 
-add_library(strait_cli STATIC console.cc load_flags.cc options.cc speculative_config.cc)
+add_library(strait_cli STATIC console.cc help.cc load_flags.cc options.cc speculative_config.cc)
 target_link_libraries(strait_cli PUBLIC strait_engine CLI11::CLI11)
 
 # A library, so that tests can serve from a scripted back end.
 if(STRAIT_SERVER)
   find_package(yaml-cpp REQUIRED)
-  add_library(strait_serve STATIC launch_line.cc serve.cc serve_flags.cc vllm_flags.cc)
-  target_link_libraries(strait_serve PRIVATE strait_server strait_grammar yaml-cpp::yaml-cpp)
+  add_library(strait_serve STATIC
+    batch.cc launch_flags.cc launch_line.cc serve.cc served_model.cc vllm_flags.cc)
+  target_link_libraries(strait_serve
+    PRIVATE strait_batch strait_server strait_grammar yaml-cpp::yaml-cpp)
 else()
   add_library(strait_serve STATIC serve_absent.cc)
 endif()

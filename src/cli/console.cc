@@ -49,6 +49,9 @@ int run_reporting(const std::function<int()>& command) {
     return command();
   } catch (const ClosedPipe&) {
     return 128 + SIGPIPE;
+  } catch (const UsageError& error) {
+    print_error(error.what());
+    return kUsageError;
   } catch (const std::bad_alloc&) {
     print_error("out of memory; free some, or use a smaller model or input");
   } catch (const std::exception& error) {

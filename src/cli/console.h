@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
+
 namespace strait {
 
 // Several times the text that the longest context holds.
@@ -12,6 +14,13 @@ inline constexpr size_t kMaxPromptBytes = size_t{16} << 20;
 
 // Thrown when nobody reads standard output any more.
 struct ClosedPipe {};
+
+// A malformed command line, which has an exit code of its own.
+struct UsageError : Error {
+  // `command` is such as "strait serve".
+  UsageError(std::string_view cause, std::string_view command)
+      : Error(fmt::format("{}; see `{} --help`", cause, command)) {}
+};
 
 inline constexpr int kUsageError = 2;
 

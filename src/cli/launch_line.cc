@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "cli/console.h"
+#include "cli/help.h"
 #include "text/tools.h"
 
 namespace strait {
@@ -19,6 +20,8 @@ constexpr int kMaxYamlValues = 2000;  // in one flag's value; aliases can repeat
 
 const std::map<std::string, std::string> kShortForms{
     {"-h", "--help"},
+    {"-i", "--input-file"},
+    {"-o", "--output-file"},
     {"-q", "--quantization"},
     {"-tp", "--tensor-parallel-size"},
     {"-pp", "--pipeline-parallel-size"},
@@ -40,13 +43,17 @@ bool is_flag(const std::string& word) {
 
 std::string full_name(std::string name, const KnownFlags& known) {
   std::ranges::replace(name, '_', '-');
-  if (kShortForms.contains(name)) return kShortForms.at(name);
+  if (kShortForms.contains(name) && known.contains(kShortForms.at(name)))
+    return kShortForms.at(name);
   if (known.contains(name)) return name;
   std::vector<std::string> longer;
   for (const auto& [candidate, arity] : known) {
     if (candidate.starts_with(name)) longer.push_back(candidate);
   }
-  if (longer.empty()) fail("{} is not a flag that Strait knows", name);
+  if (longer.empty()) {
+    const auto names = std::views::keys(known);
+    fail("{} is not a flag that Strait knows{}", name, suggest(name, {names.begin(), names.end()}));
+  }
   if (longer.size() > 1) fail("{} could be {} or {}", name, longer[0], longer[1]);
   return longer.front();
 }

@@ -1,8 +1,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "cli/batch.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/help.h"
 #include "cli/options.h"
 #include "cli/serve.h"
 
@@ -46,10 +48,15 @@ void add_reply_options(CLI::App& command, ReplyOptions& reply, std::optional<std
 }
 
 void describe(CLI::App& command, ChatArguments& arguments) {
+  add_examples(command, {"strait chat",
+                         R"(strait chat ORG/MODEL --no-thinking --system "Answer in French.")"});
   add_reply_options(command, arguments.reply, arguments.system);
 }
 
 void describe(CLI::App& command, GenerateArguments& arguments) {
+  add_examples(command,
+               {R"(strait generate ORG/MODEL --prompt "Why is the sky blue?")",
+                "strait generate ORG/MODEL-GGUF:Q4_K_M --raw --max-tokens 50 < story.txt"});
   command.add_option_function<std::string>(
       "--prompt", [&](const std::string& text) { arguments.prompt = text; },
       "Default: standard input");
@@ -60,6 +67,8 @@ void describe(CLI::App& command, GenerateArguments& arguments) {
 }
 
 void describe(CLI::App& command, ScoreArguments& arguments) {
+  add_examples(command, {"strait score ORG/MODEL --file book.txt --max-model-len 2048",
+                         "strait score ORG/MODEL --token-ids 1,2,3 --json"});
   CLI::Option* file =
       command.add_option("--file", arguments.file, "UTF-8 text; - is standard input");
   add_list(command, "--token-ids", arguments.token_ids, 0, INT32_MAX, "Tokens in place of a text")
@@ -68,6 +77,8 @@ void describe(CLI::App& command, ScoreArguments& arguments) {
 }
 
 void describe(CLI::App& command, InspectArguments& arguments) {
+  add_examples(command, {"strait inspect config.json --device cuda --memory 140",
+                         "strait inspect ORG/MODEL --tokens 2048 --context 4096 --json"});
   add_number(command, "--tokens", arguments.tokens, 0, kMostRows,
              "Rows of one sequence in the step; 1, the default, is a decode step");
   add_number(command, "--decode-rows", arguments.decode_rows, 0, kMostSequences,
@@ -81,6 +92,8 @@ void describe(CLI::App& command, InspectArguments& arguments) {
 }
 
 void describe(CLI::App& command, BenchArguments& arguments) {
+  add_examples(command, {"strait bench ORG/MODEL --input-len 512 --output-len 64 --profile",
+                         "strait bench config.json --load-format dummy --concurrency 1,16"});
   add_list(command, "--input-len", arguments.input_lengths, 1, kMostTokens,
            "Tokens of each prompt. Default: 512");
   add_number(command, "--output-len", arguments.output_length, 1, kMostTokens,
@@ -108,6 +121,10 @@ int run(int argc, char** argv) {
                "strait");
   app.set_version_flag("--version", "strait " STRAIT_VERSION);
   app.require_subcommand(0, 1);
+  add_examples(
+      app, {"strait chat", "strait serve ORG/MODEL --port 8000",
+            R"(strait generate ORG/MODEL --prompt "Why is the sky blue?")",
+            "strait batch ORG/MODEL -i requests.jsonl -o results.jsonl", "strait bench --help"});
 
   ChatArguments chat;
   GenerateArguments generate;
@@ -117,6 +134,7 @@ int run(int argc, char** argv) {
   const auto& is_chat = add_command(app, "chat", "Talk with a model", chat);
   const auto& is_generate = add_command(app, "generate", "Answer one prompt", generate);
   app.add_subcommand("serve", "Serve the APIs of OpenAI and Anthropic, as vllm serve does");
+  app.add_subcommand("batch", "Answer a file of requests in OpenAI's batch format");
   const auto& is_score = add_command(app, "score", "Measure the perplexity of a text", score);
   const auto& is_inspect =
       add_command(app, "inspect", "Show what fits, and the bytes that a step moves", inspect);
@@ -128,11 +146,8 @@ int run(int argc, char** argv) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> commands = app.get_subcommands();
-    std::string_view cause = error.what();
-    if (cause.starts_with("strait: ")) cause.remove_prefix(cause.find(' ') + 1);
-    print_error(fmt::format("{}; see `strait {}--help`", cause,
-                            commands.empty() ? "" : commands.front()->get_name() + " "));
-    return kUsageError;
+    throw UsageError(describe_misuse(app, error),
+                     commands.empty() ? "strait" : "strait " + commands.front()->get_name());
   }
   if (is_chat) return run_chat(chat);
   if (is_generate) return run_generate(generate);
@@ -147,8 +162,9 @@ int run(int argc, char** argv) {
 }  // namespace strait
 
 int main(int argc, char** argv) {
-  // It reads its flags as vLLM does, which CLI11 alone cannot.
-  if (argc > 1 && std::string_view(argv[1]) == "serve")
-    return strait::serve_main(argc - 1, argv + 1);
+  // These read their flags as vLLM does, which CLI11 alone cannot.
+  const std::string_view command = argc > 1 ? argv[1] : "";
+  if (command == "serve") return strait::serve_main(argc - 1, argv + 1);
+  if (command == "batch" || command == "run-batch") return strait::batch_main(argc - 1, argv + 1);
   return strait::run_reporting([&] { return strait::run(argc, argv); });
 }

@@ -1,92 +1,82 @@
 #include "cli/serve.h"
 
-#include <fmt/ranges.h>
+#include <algorithm>
+#include <cstdlib>
 
-#include "base/error.h"
 #include "cli/console.h"
-#include "cli/serve_flags.h"
-#include "engine/service.h"
-#include "server/server.h"
-#include "text/grammar/factory.h"
+#include "cli/help.h"
+#include "cli/options.h"
+#include "cli/served_model.h"
 
 namespace strait {
 namespace {
 
-void print_notices(const std::vector<std::string>& notices) {
-  for (const std::string& notice : notices) print_log("notice: " + notice);
+constexpr double kMostSeconds = 86400;
+
+void describe_server(CLI::App& command, server::Settings& server) {
+  command.option_defaults()->group("Server");
+  command.add_option("--host", server.host, "Default: 127.0.0.1; 0.0.0.0 or :: is every address");
+  add_number(command, "--port", server.port, 0, 65535, "Default: 8000; 0 takes a free one");
+  add_words(command, "--api-key", server.api_keys, "Default: VLLM_API_KEY, or none");
+  add_words(command, "--allowed-origins", server.allowed_origins, "Web pages that may call");
+  command.add_flag("--allow-credentials,!--no-allow-credentials", server.allow_credentials,
+                   "Lets those pages send cookies");
+  add_words(command, "--allowed-hosts", server.allowed_hosts, "Names that a proxy passes on");
+  command.add_flag("!--disable-log-requests,--no-disable-log-requests", server.log_requests,
+                   "Whether to leave out the line for each request");
+
+  command.option_defaults()->group("Limits");
+  add_number(command, "--max-connections", server.max_connections, 1, kMostRows, "Default: 10000");
+  add_number(command, "--max-body-size", server.max_body_bytes, 1, 1 << 30, "Bytes. Default: 32M")
+      ->transform(expand_suffix);
+  add_amount(command, "--client-timeout", server.client_timeout_seconds, kMostSeconds,
+             "Seconds to wait for a client to send or read. Default: 60");
+  add_amount(command, "--stream-keep-alive", server.keep_alive_seconds, kMostSeconds,
+             "Seconds of silence after which a stream shows life. Default: 5");
 }
 
-void print_plan(const ServeArguments& arguments, const ModelConfig& config,
-                const Schedule& schedule) {
-  const Limits& limits = schedule.options.limits;
-  const Memory& memory = schedule.memory;
-  print_log(fmt::format("model: {} ({}), on {}", fmt::join(arguments.names, ", "),
-                        config.architecture,
-                        schedule.options.device == Device::kCuda
-                            ? "the GPU"
-                            : fmt::format("the CPU, threads {}", schedule.options.threads)));
-  print_log(fmt::format("limits: context {}, sequences {}, rows of a step {}, cache of {} tokens{}",
-                        limits.context, limits.sequences, limits.rows,
-                        int64_t{limits.pages} * kPageTokens,
-                        arguments.engine.prefix_caching ? "" : ", no prefix cache"));
-  print_log(fmt::format("memory: {} of weights, {} of cache, {} for a step",
-                        format_bytes(memory.weights), format_bytes(memory.cache),
-                        format_bytes(memory.arena)));
-  if (limits.drafts > 0) {
-    const int passes = schedule.plan.draft_passes;
-    print_log(fmt::format("drafts: {}up to {} by prompt lookup",
-                          passes > 0 ? fmt::format("up to {} by the MTP head, or ", passes) : "",
-                          limits.drafts));
-  }
-  print_notices(describe_cuts(schedule, config.context, arguments.engine));
-}
-
-// Under vLLM's names, where it has the like.
-std::map<std::string, std::string> describe_cache(const EngineOptions& options,
-                                                  const Limits& limits) {
-  return {
-      {"block_size", std::to_string(kPageTokens)},
-      {"num_gpu_blocks", std::to_string(limits.pages)},
-      {"num_state_slots", std::to_string(limits.slots)},
-      {"cache_dtype", options.kv_dtype == DType::kFP8 ? "fp8" : "auto"},
-      {"enable_prefix_caching", options.prefix_caching ? "True" : "False"},
-      {"gpu_memory_utilization", fmt::to_string(options.gpu_memory_utilization)},
+void settle_keys(std::vector<std::string>& keys) {
+  const char* const from_environment = std::getenv("VLLM_API_KEY");
+  const char* const source = keys.empty() ? "VLLM_API_KEY" : "--api-key";
+  if (keys.empty() && from_environment != nullptr) keys.emplace_back(from_environment);
+  const auto refuse = [&](std::string_view fault) {
+    throw UsageError(fmt::format("{} {}", source, fault), "strait serve");
   };
+  for (const std::string& key : keys) {
+    if (key.empty()) refuse("is empty, which would leave the server open");
+    if (key.starts_with(' ') || key.ends_with(' ') ||
+        std::ranges::any_of(key, [](unsigned char byte) { return byte < ' '; })) {
+      refuse("has a line end or an outer space, which no client can send");
+    }
+  }
 }
 
-void serve(ServeArguments arguments, const BackendWrapper& wrap) {
+void serve(std::span<const std::string> words, const BackendWrapper& wrap) {
+  LaunchArguments arguments;
+  server::Settings settings{.log = print_log};
+  CLI::App command(
+      "Serves the APIs of OpenAI and Anthropic, and a chat page. It also takes the flags of vllm "
+      "serve.",
+      "strait serve");
+  add_examples(command, {"strait serve ORG/MODEL     # then open http://localhost:8000",
+                         "VLLM_API_KEY=secret strait serve ORG/MODEL --host 0.0.0.0",
+                         "strait serve ORG/MODEL --max-model-len 32k --kv-cache-dtype fp8"});
+  command.option_defaults()->take_last();
+  describe_server(command, settings);
+  if (!read_launch_flags(command, words, arguments)) return;
+  settle_keys(settings.api_keys);
+
   print_notices(arguments.notices);
-  arguments.server.log = print_log;
-  server::Server server(arguments.server);  // first, so that a busy port costs no download
-
-  const ModelFiles files = open_model(arguments.model, arguments.engine);
-  const TextModel text(files, arguments.text);
-  print_notices(check_claims(arguments.claims, files, text));
-  if (!text.chat_problem().empty()) print_notices({"chats are refused: " + text.chat_problem()});
-  Schedule schedule = prepare_schedule(files.config, files.tensors.get(), arguments.engine);
-  print_plan(arguments, files.config, schedule);
-  print_log("sampling: " + text.describe_defaults());
-
-  const Limits limits = schedule.options.limits;
-  Engine engine(std::move(schedule), files.weights(), arguments.engine, wrap);
-  const std::unique_ptr<FilterFactory> filters = make_filter_factory(text.tokenizer());
-  Service service(text, engine, arguments.max_waiting, filters.get());
-  server.serve(
-      {text, service, arguments.names, limits.context, describe_cache(arguments.engine, limits)});
+  server::Server server(std::move(settings));  // first, so that a busy port costs no download
+  with_served_model(arguments, wrap,
+                    [&](const server::ServedModel& model, const Limits&) { server.serve(model); });
 }
 
 }  // namespace
 
 int serve_main(int argc, char** argv, const BackendWrapper& wrap) {
   return run_reporting([&] {
-    std::optional<ServeArguments> arguments;
-    try {
-      arguments = read_serve_flags(std::vector<std::string>(argv + 1, argv + argc));
-    } catch (const Error& error) {
-      print_error(fmt::format("{}; see `strait serve --help`", error.what()));
-      return kUsageError;
-    }
-    if (arguments) serve(std::move(*arguments), wrap);
+    serve(std::vector<std::string>(argv + 1, argv + argc), wrap);
     return 0;
   });
 }

@@ -24,3 +24,7 @@ set_source_files_properties(routing.cc
 set_source_files_properties(call.cc connection.cc guard.cc metrics.cc routing.cc transport.cc
   PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(server.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_subdirectory(batch)
+add_subdirectory(page)
+target_link_libraries(strait_server PRIVATE strait_page)

@@ -1,12 +1,13 @@
 #include "server/call.h"
 
 #include <atomic>
-#include <new>
 #include <optional>
 #include <utility>
 
 #include "checkpoint/quote.h"
 #include "server/json_body.h"
+#include "server/page/chat_page.h"
+#include "server/refusals.h"
 #include "server/routing.h"
 
 namespace strait::server {
@@ -15,21 +16,6 @@ namespace {
 using Kind = Refusal::Kind;
 
 constexpr std::string_view kJson = "application/json";
-
-// The exception being handled, as the client is told of it.
-Refusal current_refusal() {
-  try {
-    throw;
-  } catch (const Refusal& refusal) {
-    return refusal;
-  } catch (const Error& error) {
-    return {Kind::kInvalid, error.what()};
-  } catch (const std::bad_alloc&) {
-    return {Kind::kUnavailable, "the server is out of memory; try again, or send less"};
-  } catch (const std::exception& error) {
-    return {Kind::kInternal, "the server failed: " + quote(error.what())};
-  }
-}
 
 // A query that the engine has taken.
 struct Running {
@@ -148,6 +134,10 @@ class RoutedCall final : public Call, public std::enable_shared_from_this<Routed
 
   void refuse(const Refusal& refusal, int status) override {
     Response response{status, kJson, destination_.error_body(refusal)};
+    if (status == 401 && destination_.is_chat_page) {
+      response = chat_page();
+      response.status = status;
+    }
     if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
     if (status == 405) response.headers.emplace_back("Allow", destination_.methods);
     if (status == 429 || status == 503) response.headers.emplace_back("Retry-After", "1");

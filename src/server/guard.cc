@@ -30,6 +30,12 @@ bool is_local(std::string_view name) {
   return name == "::1" || equal_ignoring_case(name, "localhost");
 }
 
+bool is_address(std::string_view name) {
+  in6_addr address{};
+  const int family = name.find(':') == std::string_view::npos ? AF_INET : AF_INET6;
+  return inet_pton(family, std::string(name).c_str(), &address) == 1;
+}
+
 std::string_view bearer_token(std::string_view authorization) {
   constexpr std::string_view kScheme = "Bearer ";
   if (!equal_ignoring_case(authorization.substr(0, kScheme.size()), kScheme)) return {};
@@ -48,7 +54,8 @@ bool Guard::knows_host(std::string_view name) const {
 
 Headers Guard::check_source(const RequestHead& head) const {
   // A page can point its own domain at this address, and then differs only in the Host.
-  const bool known_host = knows_host(host_name(head.host));
+  const std::string_view name = host_name(head.host);
+  const bool known_host = knows_host(name);
   if (checks_host_ && !known_host && !head.host.empty() &&
       std::ranges::count(settings_.allowed_hosts, "*") == 0) {
     throw Refusal(Refusal::Kind::kForbidden,
@@ -57,7 +64,10 @@ Headers Guard::check_source(const RequestHead& head) const {
                               quote(head.host)));
   }
   if (head.origin.empty()) return {};
-  if (known_host && equal_ignoring_case(head.origin, "http://" + head.host)) return {};
+  // The server's own page. A name that may have been pointed here counts only if a key guards it.
+  const bool own_origin = equal_ignoring_case(head.origin, "http://" + head.host) ||
+                          equal_ignoring_case(head.origin, "https://" + head.host);
+  if (own_origin && (known_host || is_address(name) || !settings_.api_keys.empty())) return {};
   if (std::ranges::none_of(settings_.allowed_origins, [&](std::string_view allowed) {
         if (allowed.ends_with('/')) allowed.remove_suffix(1);  // as an address bar shows it
         return allowed == "*" || equal_ignoring_case(allowed, head.origin);

@@ -163,7 +163,7 @@ class Builder {
 
 }  // namespace
 
-Json parse_body(std::string_view text) {
+Json parse_body(std::string_view text, std::string_view what) {
   if (text.empty()) fail("the request has no body; send a JSON object");
   boost::json::parse_options options;
   options.max_depth = kMaxDepth + 1;  // the builder refuses first, and says where
@@ -176,12 +176,12 @@ Json parse_body(std::string_view text) {
   size_t read = text.starts_with("\xEF\xBB\xBF") ? 3 : 0;
   read += parser.write_some(false, text.data() + read, text.size() - read, error);
   if (error || read < text.size()) {
-    parser.handler().refuse(fmt::format("the body stops being UTF-8 JSON after byte {} ({})", read,
+    parser.handler().refuse(fmt::format("{} stops being UTF-8 JSON after byte {} ({})", what, read,
                                         error ? error.message() : "more follows its end"),
                             "correct it");
   }
   Json body = parser.handler().take();
-  if (!body.is_object()) fail("the body is a JSON {}; send an object", body.type_name());
+  if (!body.is_object()) fail("{} is a JSON {}; send an object", what, body.type_name());
   return body;
 }
 

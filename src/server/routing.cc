@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "server/call.h"
+#include "server/page/chat_page.h"
 
 namespace strait::server {
 namespace {
@@ -23,12 +24,15 @@ Response metrics(const Site& site) {
           .body = site.loaded->metrics.scrape(site.loaded->service.load())};
 }
 
+Response root(const Site&) { return chat_page(); }
+
 struct StatusRoute {
   std::string_view method;
   std::string_view path;
   Response (*answer)(const Site& site);
 };
 constexpr auto kStatusRoutes = std::to_array<StatusRoute>({
+    {"GET", "/", root},
     {"GET", "/health", health},
     {"GET", "/ping", health},
     {"POST", "/ping", health},
@@ -61,6 +65,7 @@ Destination find_destination(std::string_view method, std::string_view path) {
   for (const StatusRoute& route : kStatusRoutes) {
     if (route.path == path && offer(route.method)) found.status = route.answer;
   }
+  found.is_chat_page = found.status == root;
   for (const auto routes : {openai_routes(), responses_routes(), anthropic_routes()}) {
     for (const Route& route : routes) {
       if (route.path.ends_with('/') ? !path.starts_with(route.path) : path != route.path) continue;

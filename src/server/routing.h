@@ -15,6 +15,8 @@ struct Destination {
   const Route* api = nullptr;
   Response (*status)(const Site& site) = nullptr;  // the server's own routes, which answer at once
 
+  bool is_chat_page = false;
+
   std::string rest;     // as ApiRequest has it
   std::string methods;  // that the path takes, for an Allow header; empty if it is unknown
   std::string (*error_body)(const Refusal& refusal) = openai_error_body;

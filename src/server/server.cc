@@ -1,21 +1,16 @@
 #include "server/server.h"
 
 #include <cstdlib>
-#include <mutex>
 #include <optional>
-#include <set>
 
 #include "server/call.h"
+#include "server/notices.h"
 
 namespace strait::server {
 namespace {
 
 // After a fault, /health says so for this long before the port closes.
 constexpr Seconds kFaultNotice{1};
-
-// Requests choose the texts of notices, so they are bounded.
-constexpr size_t kMaxNotices = 256;
-constexpr size_t kMaxNoticeBytes = 300;
 
 }  // namespace
 
@@ -63,17 +58,10 @@ class Server::State final : Handler {
     settings_.log("stopping once the running requests have ended; a second signal stops at once");
   }
 
-  void notice(std::string_view text) {
-    const std::string line =
-        site_->guard.without_keys(std::string(text.substr(0, kMaxNoticeBytes)));
-    const std::scoped_lock lock(notices_mutex_);
-    if (notices_.size() < kMaxNotices && notices_.insert(line).second)
-      settings_.log("notice: " + line);
-  }
+  void notice(std::string_view text) { notices_.add(site_->guard.without_keys(std::string(text))); }
 
   const Settings settings_;
-  std::mutex notices_mutex_;
-  std::set<std::string> notices_;
+  Notices notices_{settings_.log};
   std::optional<Clock::time_point> failed_at_;
   bool interrupted_ = false;
   std::optional<Site> site_;

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cli/batch.h"
 #include "cli/serve.h"
 
 namespace strait {
@@ -128,7 +129,11 @@ class ScriptedBackend final : public Backend {
 
 int main(int argc, char** argv) {
   const char* const file = std::getenv("SCRIPT_FILE");
-  return strait::serve_main(argc, argv, [file](std::unique_ptr<strait::Backend> real) {
+  const auto wrap = [file](std::unique_ptr<strait::Backend> real) {
     return std::make_unique<strait::ScriptedBackend>(std::move(real), file ? file : "");
-  });
+  };
+  if (argc > 1 && std::string_view(argv[1]) == "batch") {
+    return strait::batch_main(argc - 1, argv + 1, wrap);
+  }
+  return strait::serve_main(argc, argv, wrap);
 }

@@ -107,6 +107,18 @@ def test_an_exposed_server_warns_and_still_refuses_pages(start_server):
     assert server.get("/version", headers=named).status_code == 200
     rebound = named | {"Origin": "http://gpu-box.example"}
     assert server.get("/version", headers=rebound).status_code == 403
+    for address in ["192.0.2.1:8000", "[2001:db8::1]:8000"]:  # which no page can rebind
+        for origin, status in [(f"http://{address}", 200), ("http://192.0.2.2:8000", 403)]:
+            own = {"Host": address, "Origin": origin}
+            assert server.get("/version", headers=own).status_code == status
+
+
+def test_with_a_key_the_own_page_may_have_any_name(start_server):
+    server = start_server("--allowed-hosts", "*", "--api-key", KEYS[0])
+    own = {"Host": "gpu-box.example", "Origin": "https://gpu-box.example"}
+    assert server.get("/version", headers=own).status_code == 401
+    assert server.get("/version", headers=own | BEARER).status_code == 200
+    assert server.get("/version", headers=own | BEARER | {"Origin": PAGE}).status_code == 403
 
 
 def test_ipv6(bin_dir, hybrid_model):

@@ -10,28 +10,34 @@ namespace strait::hub {
 
 namespace option = indicators::option;
 
-Progress::Progress(uint64_t present, uint64_t total) : present_(present), total_(total) {
+Progress::Progress(uint64_t present, uint64_t total, Format format)
+    : present_(present), total_(total), format_(format) {
   if (!::isatty(STDERR_FILENO)) return;
   bar_ = std::make_unique<indicators::ProgressBar>(option::BarWidth{24}, option::MaxProgress{total},
                                                    option::Stream{std::cerr});
 }
 
-Progress::~Progress() {
-  // Erase the bar, so that an error or the model's first words start on a clean line.
+// So that an error or the model's first words start on a clean line.
+Progress::~Progress() { erase(); }
+
+void Progress::erase() const {
   if (bar_) std::cerr << "\r\033[K";
 }
 
 void Progress::update(uint64_t done) {
-  if (!bar_ || done <= present_ || done >= total_) return;
+  if (!bar_ || done < present_ || done >= total_) return;
   const Clock::time_point now = Clock::now();
   if (now - drawn_ < std::chrono::milliseconds(100)) return;
   drawn_ = now;
 
   const double rate = (done - present_) / std::chrono::duration<double>(now - start_).count();
-  const auto seconds_left = static_cast<uint64_t>((total_ - done) / rate);
-  bar_->set_option(option::PostfixText{
-      fmt::format("{:>8} of {}  {:>8}/s  {:>3}:{:02} left", format_size(done), format_size(total_),
-                  format_size(rate), seconds_left / 60, seconds_left % 60)});
+  std::string text = fmt::format("{:>8} of {}", format_(done), format_(total_));
+  if (rate > 0) {
+    const auto seconds_left = static_cast<uint64_t>((total_ - done) / rate);
+    text += fmt::format("  {:>8}/s  {:>3}:{:02} left", format_(rate), seconds_left / 60,
+                        seconds_left % 60);
+  }
+  bar_->set_option(option::PostfixText{text});
   bar_->set_progress(done);
 }
 

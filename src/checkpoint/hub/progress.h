@@ -11,14 +11,22 @@ class ProgressBar;
 
 namespace strait::hub {
 
+// "269.1 MB"
+std::string format_size(double bytes);
+
 // Draws a bar on standard error if that is a terminal, and nothing otherwise.
 class Progress {
  public:
-  // `present` bytes of `total` are there from the start, and do not count towards the rate.
-  Progress(uint64_t present, uint64_t total);
+  using Format = std::string (*)(double amount);
+
+  // `present` of `total` is there from the start, and does not count towards the rate.
+  Progress(uint64_t present, uint64_t total, Format format = format_size);
   ~Progress();
 
+  bool is_shown() const { return bar_ != nullptr; }
   void update(uint64_t done);
+  // Makes room for a line of text. The next update draws the bar again.
+  void erase() const;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -26,11 +34,9 @@ class Progress {
   std::unique_ptr<indicators::ProgressBar> bar_;
   uint64_t present_;
   uint64_t total_;
+  Format format_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point drawn_ = start_;
 };
-
-// "269.1 MB"
-std::string format_size(double bytes);
 
 }  // namespace strait::hub
