@@ -200,6 +200,11 @@ def test_a_file_of_another_kind_is_refused_at_once(batch, content):
     assert "one whole request a line" in batch.error() and not batch.output.exists()
 
 
+def test_lone_carriage_returns_are_named(batch):
+    batch.input.write_text("\r".join(requests(2)))
+    assert "CR alone" in batch.error()
+
+
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(batch):
     flags = ["--seed=5", "--max-num-seqs=4"]
     batch.write(requests(600, temperature=1, max_tokens=120, prompt="Hi"))

@@ -11,6 +11,9 @@ RequestFile::RequestFile(const std::string& path, size_t max_line_bytes)
     : file_(path, O_RDONLY), reader_(file_, max_line_bytes) {
   bool has_object = false;
   for (LineReader lines(file_, max_line_bytes); const auto line = lines.next();) {
+    if (line->number == 1 && line->text.find("}\r{") != std::string_view::npos) {
+      fail("{} ends its lines with CR alone; save it with LF or CRLF", path);
+    }
     keys_.push_back(stable_hash(line->text));
     has_object |= line->text.starts_with('{') && (line->text.ends_with('}') || line->too_long);
   }
