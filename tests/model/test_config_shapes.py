@@ -23,6 +23,7 @@ WITHOUT_DEFAULTS = {
 
 def check_parameter_count(bin_dir, path):
     command = [bin_dir / "strait", "inspect", path, "--json", "--device", "cpu"]
+    command += ["--no-speculative"]  # transformers has no draft head
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stderr
     counted = sum(

@@ -188,7 +188,8 @@ def test_dummy_weights_take_any_format(run_score, saved_model, inspect_values, n
 @pytest.mark.parametrize("device", ["cpu", "cuda"], ids=["cpu", "absent_gpu"])
 def test_the_real_nvidia_config(shared_dir, inspect_values, device):
     config = shared_dir / "configs" / "nvidia-Qwen3.6-35B-A3B-NVFP4.json"
-    weights = [v for v in inspect_values(config, "--device", device) if v["kind"] == "weight"]
+    values = inspect_values(config, "--device", device, "--no-speculative")
+    weights = [value for value in values if value["kind"] == "weight"]
     for weight in weights:
         name = weight["name"]
         nvfp4 = "experts." in name or "shared_expert." in name or name == "lm_head.weight"

@@ -74,7 +74,7 @@ def test_bf16_on_the_cpu(published, name):
 def test_bf16_on_cuda(published, inspect_values, name):
     checkpoint, stored, is_fp8 = published(name)
     for size in CHUNK_SIZES:
-        step = ["--device", "cuda", "--tokens", str(min(size, len(TOKENS)))]
+        step = ["--device", "cuda", "--no-speculative", "--tokens", str(min(size, len(TOKENS)))]
         values = inspect_values(stored, *RELEASES[name].options, *step)
         w8a8 = any(value["kind"] == "narrow" for value in values)
         modules = {module for module, fp8 in is_fp8.items() if w8a8 and fp8} - {"lm_head"}
