@@ -36,7 +36,7 @@ class Progress {
   uint64_t total_;
   Format format_;
   Clock::time_point start_ = Clock::now();
-  Clock::time_point drawn_ = start_;
+  Clock::time_point drawn_;
 };
 
 }  // namespace strait::hub
