@@ -16,8 +16,10 @@ struct Policy {
   // How many pages the cache may add to the most that running requests have held at once.
   int extra_pages = INT32_MAX;
 
-  // The most rows of prompts in a step that also carries replies.
+  // The most rows of prompts in a step that also carries replies, and the context at which that
+  // is half as many, since attention takes as long there as a row's products.
   int rows_beside_replies = INT32_MAX;
+  int halving_context = INT32_MAX;
 
   int draft_passes = 0;        // the most that a step runs
   op::RareTokens rare_tokens;  // which those draft only where replies have them

@@ -1,6 +1,8 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <functional>
 
 namespace strait {
@@ -41,9 +43,7 @@ const Step* Scheduler::plan() {
     if (job->replying()) add_share(batch, *job);
   }
   plan_drafts(batch);
-  if (!batch.shares.empty()) {
-    batch.rows_left = std::min(batch.rows_left, policy_.rows_beside_replies);
-  }
+  if (!batch.shares.empty()) batch.rows_left = std::min(batch.rows_left, rows_beside_replies());
   add_prompts(batch);
   if (batch.shares.empty()) return nullptr;
 
@@ -51,6 +51,19 @@ const Step* Scheduler::plan() {
   cache_.end_step();
   ++planned_;
   return &step_;
+}
+
+int Scheduler::rows_beside_replies() const {
+  int context = 0;
+  for (const Job* job : running_) {
+    if (!job->replying()) context = std::max(context, job->holding.length);
+  }
+  // Powers of two fill a GPU's last wave of blocks. The first halving waits until attention adds an
+  // eighth, and after the third a step would only wait for the weights.
+  const double slowdown =
+      std::min(0.875 + static_cast<double>(context) / policy_.halving_context, 8.0);
+  return policy_.rows_beside_replies /
+         static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::ceil(slowdown))));
 }
 
 // Prompts go by urgency. But if the first needs more than this step, those of its priority that

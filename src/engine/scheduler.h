@@ -102,6 +102,7 @@ class Scheduler {
   void end(Job& job);
 
   // What a step holds.
+  int rows_beside_replies() const;
   void add_prompts(Batch& batch);
   static void add_share(Batch& batch, Job& job);
   void write_step(Batch& batch);

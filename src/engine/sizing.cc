@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "backend/backend.h"
 #include "backend/cpu/cpu_backend.h"
@@ -280,14 +281,17 @@ Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors
 
 Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
   const Limits& limits = schedule.options.limits;
-  Policy policy{.recurrent = is_recurrent(schedule.plan), .prefix_caching = options.prefix_caching};
+  Policy policy{.recurrent = is_recurrent(schedule.plan),
+                .prefix_caching = options.prefix_caching,
+                .costs = estimate_costs(schedule)};
   if (options.max_num_batched_tokens == 0) {
     policy.rows_beside_replies = sizes_of(schedule.options.device).rows_beside_replies;
+    if (const StepCosts::Pass& model = policy.costs.model; model.attended_token > 0)
+      policy.halving_context = static_cast<int>(std::ceil(model.products / model.attended_token));
   }
 
   policy.draft_passes = schedule.plan.draft_passes;
   policy.rare_tokens = schedule.plan.rare_tokens;
-  policy.costs = estimate_costs(schedule);
   if (const Speculation& speculation = options.speculation; speculation.looks_up) {
     const int usual = policy.draft_passes > 0 ? kLookupMatchBesideHead : kLookupMatch;
     policy.lookup_match = speculation.lookup_match > 0 ? speculation.lookup_match : usual;

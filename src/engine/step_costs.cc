@@ -52,7 +52,7 @@ class Estimator {
   void add(const op::Project& project) {
     for (const op::Segment& segment : project.segments) {
       pass_.fixed += reading(plan_.weights[segment.matrix].bytes());
-      pass_.row += multiplying(plan_.weights[segment.matrix]);
+      pass_.products += multiplying(plan_.weights[segment.matrix]);
     }
   }
 
@@ -82,7 +82,7 @@ class Estimator {
       pass_.experts = matrix.groups;
       pass_.chosen = static_cast<int>(plan_.values[op.experts].width);
       pass_.all_experts += reading(matrix.bytes());
-      pass_.row += pass_.chosen * multiplying(matrix);
+      pass_.products += pass_.chosen * multiplying(matrix);
     } else if constexpr (std::is_same_v<T, op::Sample> || std::is_same_v<T, op::Propose>) {
       constexpr int kTimesRead = 4;
       pass_.row += reading(kTimesRead * plan_.values[op.logits].row_bytes());
@@ -99,7 +99,7 @@ class Estimator {
 
 double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
   return fixed + sequences * (sequence + context * cached_token) +
-         rows * (row + context * attended_token) +
+         rows * (products + row + context * attended_token) +
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
 }
 

@@ -11,7 +11,8 @@ struct StepCosts {
   struct Pass {
     double fixed = 0;  // dense weights and launches
     double sequence = 0;
-    double row = 0;
+    double products = 0;        // of a row
+    double row = 0;             // the rest of it
     double cached_token = 0;    // of a sequence
     double attended_token = 0;  // of a row
     double all_experts = 0;

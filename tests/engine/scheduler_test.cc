@@ -72,6 +72,18 @@ TEST(Scheduler, RepliesAndShortPromptsKeepFlowingBesideALongPrompt) {
   EXPECT_THAT(rows_of_sequences(engine.steps()[4]), ElementsAre(1, 5, 19));
 }
 
+TEST(Scheduler, APromptGetsFewerRowsBesideRepliesAsItsContextGrows) {
+  SimulatedEngine engine(kLimits,
+                         {.recurrent = true, .rows_beside_replies = 24, .halving_context = 12}, 1);
+  engine.add({.prompt = text(5), .max_tokens = 40});
+  engine.step();
+  engine.add({.prompt = text(150), .max_tokens = 1});
+  for (int i = 0; i < 25; ++i) engine.step();
+  EXPECT_THAT(rows_of_sequences(engine.steps()[1]), ElementsAre(1, 24));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[2]), ElementsAre(1, 6));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[25]), ElementsAre(1, 3));
+}
+
 TEST(Scheduler, PromptsOfLikeLengthGoOneAfterAnother) {
   SimulatedEngine engine(kLimits, kHybrid, 1);
   for (const int length : {60, 50}) engine.add({.prompt = text(length), .max_tokens = 1});
