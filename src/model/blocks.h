@@ -32,10 +32,9 @@ Act hyper_connection(Recorder& ops, const Weights& weights, const ModelConfig& c
 Act mix_streams(Recorder& ops, const Weights& weights, const ModelConfig& config,
                 const std::string& name, Act streams);
 
-// The two halves of a per-layer embedding, which is the model's `ordinal`-th from 0.
-Act look_up_ngrams(Recorder& ops, const Weights& weights, int ordinal);
+// A per-layer embedding, which is the model's `ordinal`-th from 0.
 Act add_ngrams(Recorder& ops, const Weights& weights, const ModelConfig& config, Act streams,
-               Act ngrams);
+               int ordinal);
 
 // A whole layer but for its per-layer embedding, on a plain residual or on streams.
 Act decoder_layer(Recorder& ops, const Weights& weights, const ModelConfig& config,

@@ -28,21 +28,13 @@ Weights enter_layer(Recorder& ops, const Weights& weights, size_t index) {
 
 // Leads from the embeddings to the last layer's result.
 Act trunk(Recorder& ops, const Weights& model, const ModelConfig& config, Act x) {
-  // N-grams depend on the tokens alone, so their rows are fetched before any layer runs.
-  std::vector<Act> ngrams;
-  for (size_t index = 0; index < config.layers.size(); ++index) {
-    if (!config.layers[index].ple) continue;
-    const Weights weights = enter_layer(ops, model, index);
-    ngrams.push_back(look_up_ngrams(ops, weights.in("ple"), static_cast<int>(ngrams.size())));
-  }
-  ops.set_scope("");
   if (config.streams.count > 1) x = ops.open_streams("streams", x, config.streams.count);
 
-  auto next_ngrams = ngrams.begin();
+  int tables = 0;
   for (size_t index = 0; index < config.layers.size(); ++index) {
     const LayerConfig& layer = config.layers[index];
     const Weights weights = enter_layer(ops, model, index);
-    if (layer.ple) x = add_ngrams(ops, weights.in("ple"), config, x, *next_ngrams++);
+    if (layer.ple) x = add_ngrams(ops, weights.in("ple"), config, x, tables++);
     x = decoder_layer(ops, weights, config, layer, x);
   }
   ops.set_scope("");

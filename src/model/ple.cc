@@ -8,16 +8,13 @@ constexpr DummyRange kDummyTaps{-0.1F, 0.1F};
 
 }  // namespace
 
-Act look_up_ngrams(Recorder& ops, const Weights& weights, int ordinal) {
-  auto [table, hash] = weights.in("ple_embedding").ngram_table(ordinal);
-  return ops.embed_ngrams("ple.ngrams", std::move(table), std::move(hash));
-}
-
 Act add_ngrams(Recorder& ops, const Weights& weights, const ModelConfig& config, Act streams,
-               Act ngrams) {
+               int ordinal) {
   const PleConfig& ple = config.ple;
   const int wide = config.streams.count * config.hidden_size;
 
+  auto [table, hash] = weights.in("ple_embedding").ngram_table(ordinal);
+  const Act ngrams = ops.embed_ngrams("ple.ngrams", std::move(table), std::move(hash));
   const std::vector<Act> in = ops.project_merged(
       ngrams, {weights.linear("ple.key", {"key_proj", wide, ple.width}),
                weights.linear("ple.value", {"value_proj", config.hidden_size, ple.width})});

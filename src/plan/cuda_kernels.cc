@@ -83,6 +83,8 @@ class Chooser {
     while (!fuser_.done()) {
       if (fuser_.sees<Embed>()) {
         embed();
+      } else if (fuser_.sees<EmbedNgrams>()) {
+        fuser_.take("embed_ngrams", 1);
       } else if (fuser_.sees<Convolve, DecayGates, DeltaRule, GatedNorm>()) {
         gdn();
       } else if (fuser_.sees<Rotate, Rotate, StoreKv, Attend>()) {
@@ -107,9 +109,7 @@ class Chooser {
 
  private:
   void embed() {
-    size_t ops = 1;
-    while (fuser_.sees<EmbedNgrams>(ops)) ++ops;
-    fuser_.take("embed", ops);
+    fuser_.take("embed", 1);
     // Every kernel reads it. Naming it in the first and the last keeps it alive between them.
     step_ = fuser_.add_scratch({.name = "step",
                                 .dtype = DType::kI32,
@@ -200,9 +200,11 @@ class Chooser {
   // False where a Gather breaks up the usual runs. The kernels for many rows serve there.
   bool few_row_kernel() {
     const size_t lead = fuser_.sees<Inject>() || fuser_.sees<SelectOutputs>() ? 1 : 0;
-    if (fuser_.sees<Norm, Project, Silu, Project, MixStreams>(lead)) {
+    if (fuser_.sees<Norm, Project, Silu, Project, MixStreams>(lead) && fits_on_chip(lead)) {
       read_streams(lead);
-    } else if (fuser_.sees<Inject>() || (fuser_.sees<Norm>() && fuser_.peek<Norm>()->streams > 1)) {
+    } else if (fuser_.sees<Norm>(lead) && fuser_.peek<Norm>(lead)->streams > 1) {
+      fuser_.take("residual_norm", lead + 1);
+    } else if (fuser_.sees<Inject>()) {
       fuser_.take("residual_norm", 1);
     } else if (fuser_.sees<Route, ExpertsUp, ExpertsDown>() && !fuser_.sees<Gather>(3)) {
       fuser_.take("experts_up_matvec", 2);
@@ -223,17 +225,25 @@ class Chooser {
     return true;
   }
 
+  bool fits_on_chip(size_t lead) const {
+    const Norm norm = *fuser_.peek<Norm>(lead);
+    const Project down = *fuser_.peek<Project>(lead + 1);
+    const int64_t width = plan_.values[norm.out].width / norm.streams;
+    const auto streams_start_chunks = [&](const Segment& segment) {
+      const bool quantised = plan_.weights[segment.matrix].quantised();
+      return width % (quantised ? Bricks::kColumns : kCudaFloatColumns) == 0;
+    };
+    // Some other cards have less than half of Hopper's shared memory.
+    return hopper_ && norm.streams <= kCudaHeldStreams && width <= kCudaHeldWidth &&
+           plan_.values[down.outs.front()].width <= kCudaHeldColumns &&
+           std::ranges::all_of(down.segments, streams_start_chunks);
+  }
+
   // The first product is cut by streams, and the second adds up the parts.
   void read_streams(size_t lead) {
     const Norm norm = *fuser_.peek<Norm>(lead);
     const Project down = *fuser_.peek<Project>(lead + 1);
     Value normed = plan_.values[norm.out];
-    for (const Segment& segment : down.segments) {
-      const Weight& matrix = plan_.weights[segment.matrix];
-      const int multiple = matrix.quantised() ? Bricks::kColumns : kCudaFloatColumns;
-      require(normed.width / norm.streams % multiple == 0,
-              fmt::format("residual streams whose width is no multiple of {}", multiple));
-    }
     fuser_.take("read_streams", lead + 5);
     fuser_.add_scratch({.name = name(down.outs.front(), "_partials"),
                         .dtype = DType::kF32,

@@ -24,6 +24,12 @@ inline constexpr int kCudaMaxIndexerWidth = 768;  // all heads, each rounded up 
 inline constexpr int kCudaMaxChosenBlocks = 2048;
 inline constexpr int kCudaMaxVocabulary = 1 << 19;
 
+// The largest hyper-connection whose weights read_streams holds on the chip. A warp holds 16 rows
+// of kCudaHeldColumns, which is also the highest rank.
+inline constexpr int kCudaHeldStreams = 4;
+inline constexpr int kCudaHeldColumns = 320;
+inline constexpr int kCudaHeldWidth = 8 * kCudaHeldColumns;
+
 // A product takes this many columns of a float matrix at a time.
 inline constexpr int kCudaFloatColumns = 64;
 

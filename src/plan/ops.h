@@ -21,7 +21,7 @@ struct Embed {
 };
 
 // The rows of `table` that each row's latest tokens hash to, side by side. Those tokens are in
-// `history`. These ops come straight after the Embed, so a back end can fetch their rows up front.
+// `history`. They depend on nothing else, so a back end can fetch the rows beside earlier layers.
 struct EmbedNgrams {
   WeightId table;
   NgramHash hash;

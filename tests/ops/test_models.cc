@@ -247,6 +247,11 @@ ModelConfig flash_odd_config() {
   return config;
 }
 
+ModelConfig with_streams(ModelConfig config, int count) {
+  config.streams.count = count;
+  return config;
+}
+
 ModelConfig with_blocks(ModelConfig config, int block, int budget) {
   config.indexer.block = block;
   config.indexer.budget = budget;
@@ -331,6 +336,8 @@ std::vector<TestModel> flash_variants() {
           flash_odd(),
           from_config("flash_block_2", with_blocks(flash_config(), 2, 70)),
           from_config("flash_block_16", with_blocks(flash_config(), 16, 32)),
+          on_gpu_only(from_config("flash_3_streams", with_streams(flash_config(), 3))),
+          on_gpu_only(from_config("flash_5_streams", with_streams(flash_config(), 5))),
           with_other_caches("flash_fp8_kv", flash_config()),
           on_cpu_only(from_config("flash_odd_block_1", with_blocks(odd, 1, 67))),
           on_cpu_only(from_config("flash_odd_block_64", with_blocks(odd, 64, 64))),
@@ -395,7 +402,8 @@ std::vector<TestModel> each_format() {
 
 std::vector<TestModel> mixed_formats() {
   using enum Format;
-  ModelConfig deep = one_layer(with_few_heads(shrink(models::qwen3_5_0_8b(), 256, 2304)));
+  // With one key head, a first row is a multiple of one dot product, which is near zero here.
+  ModelConfig deep = one_layer(with_heads(shrink(models::qwen3_5_0_8b(), 256, 2304), 2, 1, 2, 2));
   deep.mlp.bias = true;
   return {in_segments("mixed_k", 256, {kQ4K, kQ6K, kFloat, kQ5K, kQ8_0}),
           in_segments("mixed_fp8", 32, {kNvfp4, kFp8, kFloat, kFp8Block, kInt4G32}),

@@ -86,7 +86,9 @@ INSTANTIATE_TEST_SUITE_P(, FlashNextLedger,
 TEST(FlashNext, RebuildsTheReleasedHashFromItsConfig) {
   const Plan plan =
       record_model(models::shallow(models::qwen3_8_flash_next()), nullptr, DType::kBF16, 0);
-  const NgramHash& hash = std::get<op::EmbedNgrams>(plan.ops.at(1)).hash;
+  const auto is_lookup = [](const Op& op) { return std::holds_alternative<op::EmbedNgrams>(op); };
+  const NgramHash& hash =
+      std::get<op::EmbedNgrams>(*std::ranges::find_if(plan.ops, is_lookup)).hash;
   EXPECT_THAT(hash.multipliers, ElementsAre(23703573157769, 20109073645365, 8052911324071));
   EXPECT_EQ(hash.head_sizes.front(), 20'000'003);
   EXPECT_EQ(hash.head_sizes.back(), 20'000'171);

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <unordered_map>
 
+#include "backend/cuda/exchange.h"
 #include "plan/cuda_kernels.h"
 #include "plan/cuda_step.h"
 #include "plan/schedule.h"
@@ -58,6 +59,7 @@ struct Gpu {
   std::byte* weights = nullptr;
   std::byte* cache = nullptr;
   std::byte* arena = nullptr;
+  Exchange* exchange = nullptr;
   std::unordered_map<const void*, int> static_shared_bytes;  // of each kernel that has run
   bool took_larger_half = false;                             // the latest kernel did
 

@@ -19,6 +19,7 @@ using Kernel = void (*)(const Call&);
 Kernel find_kernel(std::string_view name) {
   static constexpr auto kKernels = std::to_array<std::pair<std::string_view, Kernel>>({
       {"embed", embed},
+      {"embed_ngrams", embed_ngrams},
       {"residual_norm", residual_norm},
       {"swiglu", swiglu},
       {"silu", scaled_silu},
@@ -66,6 +67,15 @@ int next_bucket(int rows) {
   return rows + static_cast<int>(std::bit_floor<unsigned>(rows)) / 2;
 }
 
+// A program's launches before the first that needs n-grams, and the rest. The host looks the
+// n-grams up while the first part runs.
+std::array<std::span<const Launch>, 2> parts_of(const Program& program) {
+  const auto cut = std::ranges::find_if(program.launches, [](const Launch& launch) {
+    return launch.find<op::EmbedNgrams>() != nullptr;
+  });
+  return {{{program.launches.begin(), cut}, {cut, program.launches.end()}}};
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Schedule& schedule, const TensorSource* source)
@@ -81,7 +91,9 @@ class CudaBackend final : public Backend {
             .dependent_launch = has_dependent_launch(),
             .weights = weights_.get(),
             .cache = cache_.get(),
-            .arena = arena_.get()};
+            .arena = arena_.get(),
+            .exchange = reinterpret_cast<Exchange*>(exchange_.get())};
+    check(cudaMemsetAsync(gpu_.exchange, 0xFF, sizeof(Exchange), gpu_.stream));
     check(cudaDeviceGetAttribute(&gpu_.multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     check(cudaDeviceGetAttribute(&gpu_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
     result_.resize(limits_.outputs, limits_.sequences);
@@ -95,11 +107,19 @@ class CudaBackend final : public Backend {
     const StepShape shape = shape_of(step);
     const auto graph = shape.long_rows == 0 ? graphs_.lower_bound(shape.rows()) : graphs_.end();
     if (graph == graphs_.end()) {
-      enqueue_launches(shape, upload(step, shape));
+      const Program& program = schedule_.program_for(shape.rows());
+      const int chunks = upload(step, shape);
+      const auto [first, rest] = parts_of(program);
+      enqueue_launches(program, first, shape, chunks);
+      fetch_ngrams(step);
+      enqueue_launches(program, rest, shape, chunks);
     } else {
       const StepShape padded = bucket_shape(graph->first);
       upload(step, padded);
-      check(cudaGraphLaunch(graph->second.get(), gpu_.stream));
+      const auto& [first, rest] = graph->second;
+      check(cudaGraphLaunch(first.get(), gpu_.stream));
+      fetch_ngrams(step);
+      if (rest) check(cudaGraphLaunch(rest.get(), gpu_.stream));
       if (shape.draft_passes > 0) {
         const Program* program = &schedule_.program_for(padded.rows());
         const auto passes = draft_graphs_.lower_bound(
@@ -119,13 +139,16 @@ class CudaBackend final : public Backend {
   // A tiny kernel between launches reads the device's clock, which adds about 1 µs to each.
   std::vector<double> profile(const Step& step) override {
     const StepShape shape = shape_of(step);
-    const size_t launches = schedule_.program_for(shape.rows()).launches.size();
+    const Program& program = schedule_.program_for(shape.rows());
+    const size_t launches = program.launches.size();
     std::vector<uint64_t> stamps(launches + 1);
     const auto bytes = static_cast<int64_t>(stamps.size() * sizeof(uint64_t));
     const DeviceMemory clock = allocate_device(bytes);
     const int chunks = upload(step, shape);
+    fetch_ngrams(step);
     const Graph graph = capture(gpu_.stream, [&] {
-      enqueue_launches(shape, chunks, reinterpret_cast<uint64_t*>(clock.get()));
+      enqueue_launches(program, program.launches, shape, chunks,
+                       reinterpret_cast<uint64_t*>(clock.get()));
     });
     check(cudaGraphLaunch(graph.get(), gpu_.stream));
     seal();
@@ -133,7 +156,7 @@ class CudaBackend final : public Backend {
     check(cudaMemcpy(stamps.data(), clock.get(), bytes, cudaMemcpyDeviceToHost));
     std::vector<double> seconds(launches);
     for (size_t i = 0; i < launches; ++i) {
-      if (runs_in(schedule_.program_for(shape.rows()).launches[i], schedule_.plan, shape)) {
+      if (runs_in(program.launches[i], schedule_.plan, shape)) {
         seconds[i] = static_cast<double>(stamps[i + 1] - stamps[i]) / 1e9;
       }
     }
@@ -164,7 +187,12 @@ class CudaBackend final : public Backend {
     const int most = std::min({decoding, limits_.rows, kMostGraphRows});
     for (int rows = 0; rows < most;) {
       rows = std::min(next_bucket(rows), most);
-      graphs_[rows] = capture(gpu_.stream, [&] { enqueue_launches(bucket_shape(rows), 0); });
+      const Program& program = schedule_.program_for(rows);
+      for (Graph* graph = graphs_[rows].data(); const auto part : parts_of(program)) {
+        if (part.empty()) continue;
+        *graph++ =
+            capture(gpu_.stream, [&] { enqueue_launches(program, part, bucket_shape(rows), 0); });
+      }
     }
     for (const Program& program : schedule_.programs) {
       const int most_drafting =
@@ -176,8 +204,8 @@ class CudaBackend final : public Backend {
             // With no rows of its own, a step has only its passes to launch.
             const StepShape shape{
                 .drafting = drafting, .draft_passes = passes, .drafts_rare_tokens = rare};
-            draft_graphs_[{&program, passes, rare, drafting}] =
-                capture(gpu_.stream, [&] { enqueue_launches(program, shape, 0); });
+            draft_graphs_[{&program, passes, rare, drafting}] = capture(
+                gpu_.stream, [&] { enqueue_launches(program, program.launches, shape, 0); });
           }
         }
       }
@@ -202,32 +230,28 @@ class CudaBackend final : public Backend {
     upload.padded_rows = padded.rows();
     upload.padded_outputs = padded.outputs;
     upload.progress = reinterpret_cast<SlotProgress*>(gpu_.cache + program.offsets[progress]);
-    if (ngrams_.needs_progress(step)) await_progress(upload.progress);
-    ngrams_.fetch(step, reinterpret_cast<const SlotProgress*>(progress_.get()),
-                  mailbox.ngram_rows());
+    if (ngrams_.needs_progress(step)) upload.host_progress = host_progress();
     upload_step(gpu_, upload);
+    if (upload.host_progress != nullptr) check(cudaEventRecord(uploaded_.get(), gpu_.stream));
     return upload.chunks;
   }
 
-  // A token's n-grams cannot be looked up before it is drawn, so such a step is not queued ahead.
-  void await_progress(const SlotProgress* on_device) {
-    check(cudaMemcpyAsync(progress_.get(), on_device, limits_.slots * sizeof(SlotProgress),
-                          cudaMemcpyDeviceToHost, gpu_.stream));
-    check(cudaStreamSynchronize(gpu_.stream));
+  // A token's n-grams cannot be looked up before it is drawn, so that waits for the step before.
+  void fetch_ngrams(const Step& step) {
+    if (ngrams_.needs_progress(step)) check(cudaEventSynchronize(uploaded_.get()));
+    ngrams_.fetch(step, host_progress(), mailboxes_[submitted_ % kMaxStepsInFlight].ngram_rows());
   }
+
+  SlotProgress* host_progress() const { return reinterpret_cast<SlotProgress*>(progress_.get()); }
 
   void seal() { mailboxes_[submitted_++ % kMaxStepsInFlight].seal(gpu_.stream); }
 
-  void enqueue_launches(const StepShape& shape, int chunks, uint64_t* stamps = nullptr) {
-    enqueue_launches(schedule_.program_for(shape.rows()), shape, chunks, stamps);
-  }
-
-  void enqueue_launches(const Program& program, const StepShape& shape, int chunks,
-                        uint64_t* stamps = nullptr) {
+  void enqueue_launches(const Program& program, std::span<const Launch> launches,
+                        const StepShape& shape, int chunks, uint64_t* stamps = nullptr) {
     const StepTables of_step = tables_of(program);
     const StepTables of_pass = tables_of(program, /*of_draft_pass=*/true);
     if (stamps != nullptr) stamp_time(gpu_, stamps++);
-    for (const Launch& launch : program.launches) {
+    for (const Launch& launch : launches) {
       if (runs_in(launch, schedule_.plan, shape)) {
         const bool drafts = launch.pass != kNoPass;
         find_kernel(launch.kernel)({gpu_, schedule_, program, launch, drafts ? of_pass : of_step,
@@ -244,11 +268,13 @@ class CudaBackend final : public Backend {
   DeviceMemory weights_;
   DeviceMemory cache_;
   DeviceMemory arena_;
+  DeviceMemory exchange_ = allocate_device(sizeof(Exchange));
   Gpu gpu_;
   std::array<Mailbox, kMaxStepsInFlight> mailboxes_;
   NgramFetcher ngrams_;
   PinnedMemory progress_ = allocate_pinned(limits_.slots * int64_t{sizeof(SlotProgress)});
-  std::map<int, Graph> graphs_;  // by rows
+  Event uploaded_ = make_event(cudaEventDisableTiming);
+  std::map<int, std::array<Graph, 2>> graphs_;  // by rows; see parts_of()
   // What follows one of those, by its program, the passes, their tokens and the sequences that
   // draft.
   std::map<std::tuple<const Program*, int, bool, int>, Graph> draft_graphs_;

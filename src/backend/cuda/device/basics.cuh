@@ -115,6 +115,14 @@ STRAIT_DEVICE float element(const WeightView& weight, int64_t index) {
   return reinterpret_cast<const float*>(weight.data)[index];
 }
 
+STRAIT_DEVICE float2 pair_of(const WeightView& weight, int first) {
+  if (weight.dtype == DType::kBF16)
+    return unpack(reinterpret_cast<const uint32_t*>(weight.data)[first / 2]);
+  if (weight.dtype == DType::kF16)
+    return __half22float2(reinterpret_cast<const __half2*>(weight.data)[first / 2]);
+  return reinterpret_cast<const float2*>(weight.data)[first / 2];
+}
+
 STRAIT_DEVICE Piece piece_of(const WeightView& weight, int64_t first) {
   if (weight.dtype == DType::kBF16) return Piece(reinterpret_cast<const Act*>(weight.data) + first);
   return Piece::of([&](int i) { return element(weight, first + i); });
@@ -146,11 +154,20 @@ struct Max {
 // Over each aligned run of kLanes lanes; all of them get the result.
 template <int kLanes = kWarp, class T, class Combine>
 STRAIT_DEVICE T reduce_lanes(T value, Combine combine) {
+  constexpr bool kWhole = kLanes == kWarp;
+  if constexpr (kWhole && std::is_same_v<Combine, Sum> && std::is_same_v<T, int>) {
+    return __reduce_add_sync(kAllLanes, value);
+  } else if constexpr (kWhole && std::is_same_v<Combine, Max> && std::is_unsigned_v<T> &&
+                       sizeof(T) == 8) {
+    const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(value >> 32));
+    return T{high} << 32 |
+           __reduce_max_sync(kAllLanes, value >> 32 == high ? static_cast<uint32_t>(value) : 0);
+  } else {
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    for (int distance = kLanes / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    return value;
   }
-  return value;
 }
 
 // The sum over this lane and those below it.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/cuda/device/basics.cuh"
+#include "backend/cuda/device/bit_tricks.cuh"
 
 namespace strait::cuda {
 
@@ -21,13 +21,22 @@ struct Router {
     constexpr int kEach = kCudaMaxExperts / kWarp;
     // A bf16 logit above the complement of its index: the largest key is the next choice.
     uint32_t keys[kEach];
+    const auto first_of = [](int piece) { return (piece * kWarp + lane_id()) * kPiece; };
+    uint4 pieces[kEach / kPiece];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int expert = i * kWarp + lane_id();
-      keys[i] = expert < logits.width ? sort_key(logits[row][expert]) | 0xFFFF : 0;
+    for (int i = 0; i < kEach / kPiece; ++i) {
+      pieces[i] = *reinterpret_cast<const uint4*>(logits[row] +
+                                                  min(first_of(i), (logits.width - 1) & -kPiece));
     }
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) keys[i] -= keys[i] == 0 ? 0 : i * kWarp + lane_id();
+    for (int i = 0; i < kEach; i += 2) {
+      const uint4& piece = pieces[i / kPiece];
+      const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
+      const uint32_t both = sort_keys(pairs[i % kPiece / 2]);
+      const int expert = first_of(i / kPiece) + i % kPiece;
+      keys[i] = expert < logits.width ? (both << 16) + 0xFFFF - expert : 0;
+      keys[i + 1] = expert + 1 < logits.width ? (both | 0xFFFF) - (expert + 1) : 0;
+    }
 
     uint32_t mine = 0;
     uint32_t last = 0;
@@ -60,6 +69,13 @@ struct Router {
   }
 
  private:
+  // The high halves of sort_key(), for two bf16 at once.
+  STRAIT_DEVICE static uint32_t sort_keys(uint32_t pair) {
+    pair = fma_pairs(pair, twice_two_to(0), 0);  // makes 0 of -0
+    constexpr uint32_t kSignsAsBytes = 0xBB99;
+    return pair ^ (permute(pair, 0, kSignsAsBytes) | 0x80008000);
+  }
+
   STRAIT_DEVICE static float logit_of(uint32_t key) {
     return __uint_as_float(__float_as_uint(from_sort_key(key)) & 0xFFFF0000);
   }

@@ -14,18 +14,17 @@ struct Injection {
     return {call.value(op.gates), static_cast<int>(values[op.out].width / values[op.update].width)};
   }
 
+  // What a stream gets of the update.
+  STRAIT_DEVICE float share_for(Act gate) const {
+    return 2 * sigmoid(__fdividef(static_cast<float>(gate), streams));
+  }
+
   STRAIT_DEVICE uint4 apply(uint4 stream_bits, const Piece& update, int row, int stream) const {
     if (!gates) return update.bits();
-    const float weight = 2 * sigmoid(static_cast<float>(gates[row][stream]) / streams);
+    const float weight = share_for(gates[row][stream]);
     const Piece x(stream_bits);
     return Piece::of([&](int i) { return x[i] + weight * update[i]; }).bits();
   }
 };
-
-// The same norm for one stream's part of the weight.
-STRAIT_DEVICE NormView of_stream(NormView norm, int first_column) {
-  norm.weight.data += first_column * size_of(norm.weight.dtype);
-  return norm;
-}
 
 }  // namespace strait::cuda

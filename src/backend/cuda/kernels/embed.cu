@@ -160,12 +160,16 @@ void embed(const Call& call) {
   call.start(
       embed_kernel, call.shape.rows(), kThreads, 0,
       {call.step.rows, call.weight(op.table), call.value<int32_t>(op.history), call.value(op.out)});
-  int64_t columns = 0;
-  for (int index = 0; const auto* ngrams = call.launch.find<op::EmbedNgrams>(index); ++index) {
-    const Rows<Act> out = call.value(ngrams->out);
-    call.start(ngram_kernel, call.shape.rows(), 2 * kThreads, 0, {call.step.header, columns, out});
-    columns += out.width;
+}
+
+void embed_ngrams(const Call& call) {
+  int64_t columns_before = 0;
+  for (const Launch* earlier = call.program.launches.data(); earlier != &call.launch; ++earlier) {
+    if (const auto* ngrams = earlier->find<op::EmbedNgrams>())
+      columns_before += call.value(ngrams->out).width;
   }
+  call.start(ngram_kernel, call.shape.rows(), 2 * kThreads, 0,
+             {call.step.header, columns_before, call.value(call.op<op::EmbedNgrams>().out)});
 }
 
 }  // namespace strait::cuda

@@ -127,7 +127,10 @@ void experts_down_matvec(const Call& call) {
   a.rings = size_rings(call.gpu, warps, a.staged_at(warps), stage, 2 * stage);
   a.rows = call.rows(combine.out);
   const int tiles = Tiling{a.routed.rows, 0}.tiles();
-  a.blocks = blocks_for(tiles, std::min(a.rows, 2) * call.gpu.multiprocessors / a.rows);
+  const int multiprocessors = call.gpu.multiprocessors;
+  // A second tile waits for the first, so a few blocks more than multiprocessors are quicker.
+  const bool doubles_up = a.rows > 1 || 4 * tiles <= 5 * multiprocessors;
+  a.blocks = blocks_for(tiles, (doubles_up ? 2 : 1) * multiprocessors / a.rows);
   call.start_on_half(experts_down_kernel, a.rows * a.blocks, warps * kWarp,
                      warps * a.rings.bytes + a.staged_at(warps), a);
 }

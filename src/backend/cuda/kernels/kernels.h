@@ -6,6 +6,7 @@
 namespace strait::cuda {
 
 void embed(const Call& call);
+void embed_ngrams(const Call& call);
 void residual_norm(const Call& call);
 void swiglu(const Call& call);
 void quantise(const Call& call);
@@ -70,6 +71,7 @@ struct StepUpload {
   int padded_rows;
   int padded_outputs;
   const SlotProgress* progress;
+  SlotProgress* host_progress;  // gets that of the step's slots, unless it is null
 };
 void upload_step(Gpu& gpu, StepUpload upload);
 

@@ -3,7 +3,6 @@
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/device/short_product.cuh"
 #include "backend/cuda/kernels/kernels.h"
-
 namespace strait::cuda {
 namespace {
 
@@ -27,6 +26,7 @@ struct ProjectArguments {
   Rows<Act> residual;  // of an Add, whose result is then `out`
   Rows<Act> out;
   Rows<float> logits;  // in place of `out`
+  int fold_shift;      // see fold_shift_for()
 };
 
 template <class Layout>
@@ -34,8 +34,10 @@ STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
   const Tiling tiling{segment.matrix.rows, segment.first_block == 0 ? a.hidden.width : 0};
   prepare_stream<Layout>(segment.matrix);
   const Stager stager(a.input);
-  Team<Layout> team(a.input, segment.team_shift, a.input.rows, blockIdx.x - segment.first_block,
-                    segment.blocks, tiling.tiles());
+  const int fold_shift = std::is_same_v<Layout, FloatLayout<Act, 1>> ? a.fold_shift : 0;
+  const int folds = (1 << fold_shift) - 1;
+  Team<Layout> team(a.input, segment.team_shift, a.input.rows >> fold_shift,
+                    blockIdx.x - segment.first_block, segment.blocks, tiling.tiles());
   auto stream = stream_for_block(Layout{}, segment.matrix, team.tiles(),
                                  team.chunks(0, ceil_div(segment.matrix.columns, Layout::kColumns)),
                                  a.input.rings, [=](int tile) { return tiling.rows_of(tile); });
@@ -56,15 +58,15 @@ STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
     const int feature = 16 * team.tile() + lane;
     if (tiling.is_gated(team.tile())) {
       if (lane < 8) target = &a.hidden[team.row()][8 * team.tile() + lane];
-    } else if (feature < tiling.rows) {
-      const int column = segment.column + feature;
+    } else if (feature < tiling.rows && (feature & folds) == 0) {
+      const int column = segment.column + (feature >> fold_shift);
       target =
           a.logits ? static_cast<void*>(&a.logits[team.row()][column]) : &a.out[team.row()][column];
     }
   };
   const auto load_residual = [&] {
     if (a.residual && target != nullptr)
-      residual = a.residual[team.row()][16 * team.tile() + team.row_of_tile()];
+      residual = a.residual[team.row()][(16 * team.tile() + team.row_of_tile()) >> fold_shift];
   };
   look_ahead();
   stager.run<Layout>([&] {
@@ -74,6 +76,8 @@ STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
 
   const auto finish = [&](float sum) {
     if constexpr (Layout::kHasLoneRow) look_ahead();  // unpacking has no registers to keep it in
+    for (int distance = 1; distance <= folds; distance *= 2)
+      sum += __shfl_xor_sync(0xFFFF << (lane_id() & 16), sum, distance);
     sum += bias;
     if (tiling.is_gated(team.tile())) {
       sum = silu(rounded(sum)) * rounded(of_lower_row(sum));
@@ -88,7 +92,7 @@ STRAIT_DEVICE void project(const ProjectArguments& a, const Segment& segment) {
     }
   };
   stream.run(a.input.staging(), 0, [&](int tile, float4 sums) {
-    team.add(tile, sums, 0, finish, [&] {
+    team.add(tile, sums, quad() & folds, finish, [&] {
       look_ahead();
       load_residual();
     });
@@ -200,14 +204,52 @@ void share_blocks(const Gpu& gpu, std::span<Segment> segments) {
   largest.blocks = blocks_for(tiles_of(largest), places);
 }
 
+// A matrix with few tiles loads the multiprocessors unevenly. But row-major floats can be read as a
+// matrix of several times as many, shorter rows, and a lone input row likewise. Each part of a
+// weight row then counts with its own part of the input. Returns the binary logarithm of the best
+// factor.
+int fold_shift_for(const Gpu& gpu, const WeightView& matrix) {
+  // Most of a smaller matrix arrives before the input does.
+  constexpr int64_t kLeastBytes = 16 << 20;
+  if (matrix.format != Format::kFloat || matrix.dtype != DType::kBF16 || matrix.rows % 16 != 0 ||
+      int64_t{matrix.rows} * matrix.row_bytes < kLeastBytes)
+    return 0;
+  // The most rows that a multiprocessor has.
+  const auto load = [&](int shift) {
+    return ceil_div(matrix.rows / 16 << shift, gpu.multiprocessors) * (16 >> shift);
+  };
+  // A stage takes as long however few warps have a chunk in it.
+  const auto fills_stages = [&](int shift) {
+    return matrix.columns % (kCudaFloatColumns << shift) == 0 &&
+           matrix.columns >> shift >= 16 * kCudaFloatColumns;
+  };
+  int best = 0;
+  for (int shift = 1; shift <= 3 && fills_stages(shift); ++shift) {
+    if (8 * load(shift) <= 7 * load(best)) best = shift;
+  }
+  return best;
+}
+
+void fold(int shift, WeightView& matrix, Input& input) {
+  matrix.rows <<= shift;
+  matrix.padded_rows <<= shift;
+  matrix.columns >>= shift;
+  matrix.row_bytes >>= shift;
+  input.x.stride = input.x.width = matrix.columns;
+  input.rows <<= shift;
+}
+
 // Small teams meet less often, and large ones leave fewer warps idle in a block's last round. A
 // team has half a warp for each row.
 int team_shift_for(const WeightView& matrix, int tiles_of_a_block, int rows) {
   const int chunks = streamed_chunks_of(matrix).count;
   const auto cost = [&](int shift) {
     constexpr int kFinishesAChunk = 2;
-    return ceil_div(tiles_of_a_block, kWarps >> shift) *
-           (kFinishesAChunk * ceil_div(chunks, 1 << shift) + 1);
+    constexpr int kSchedulers = 4;
+    // The turns of the busiest warp count as much as those of the busiest scheduler.
+    const int turns = ceil_div(tiles_of_a_block, kWarps >> shift) * (kWarps / kSchedulers) +
+                      ceil_div(tiles_of_a_block << shift, kSchedulers);
+    return turns * (kFinishesAChunk * ceil_div(chunks, 1 << shift) + 1);
   };
   int best = kWarpsShift;
   for (int shift = best - 1; shift >= 0 && 2 << shift >= rows; --shift) {
@@ -221,10 +263,15 @@ int team_shift_for(const WeightView& matrix, int tiles_of_a_block, int rows) {
 void matvec(const Call& call) {
   const auto& project = call.op<op::Project>();
   ProjectArguments a{.input = input_of(call, project.x)};
+  const bool may_fold = a.input.rows == 1 && project.segments.size() == 1 &&
+                        std::holds_alternative<op::Project>(call.launch.ops.front()) &&
+                        call.launch.find<op::SwiGlu>() == nullptr;
   for (const op::Segment& segment : project.segments) {
-    a.segments[a.segment_count++] = {
-        map_for_block(call, call.weight(segment.matrix), a.input.x.width),
-        call.weight(segment.bias), segment.column};
+    WeightView matrix = call.weight(segment.matrix);
+    if (may_fold && segment.bias == kNoWeight) a.fold_shift = fold_shift_for(call.gpu, matrix);
+    if (a.fold_shift > 0) fold(a.fold_shift, matrix, a.input);
+    a.segments[a.segment_count++] = {map_for_block(call, matrix, a.input.x.width),
+                                     call.weight(segment.bias), segment.column};
   }
   const std::span segments(a.segments, a.segment_count);
   share_blocks(call.gpu, segments);
@@ -259,8 +306,9 @@ void matvec(const Call& call) {
     return (call.gpu.shared_bytes - fixed) / (a.input.other_bytes(1) - a.input.other_bytes(0));
   };
   const int rows = a.input.rows;
-  const int at_once =
-      room_beside(2) >= std::min(rows, 4) ? room_beside(2) : std::max(room_beside(1), 1);
+  const int at_once = a.fold_shift > 0                      ? rows
+                      : room_beside(2) >= std::min(rows, 4) ? room_beside(2)
+                                                            : std::max(room_beside(1), 1);
   for (int first = 0; first < rows; first += at_once) {
     ProjectArguments pass = a;
     pass.input.rows = std::min(at_once, rows - first);

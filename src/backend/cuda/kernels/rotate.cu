@@ -19,6 +19,7 @@ struct Arguments {
   int heads;
   Rows<Act> q_out;
   KvPages cache;
+  bool after_selection;  // whose kernels come between this one and its inputs
 };
 
 // A warp takes one head of one row, counting through the queries, the keys and the values.
@@ -36,14 +37,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int first = lane_id() * kPiece;
   const Piece weight = rotation.weight();
   __syncthreads();
-  await_previous();
-  if (row.page < 0 || value_head >= a.cache.heads) return;
+  if (row.page < 0 || value_head >= a.cache.heads) return await_previous();
+  if (!a.after_selection) await_previous();
 
   const Act* source = key_head < 0     ? a.q[blockIdx.x] + head * size
                       : value_head < 0 ? a.k[blockIdx.x] + key_head * size
                                        : a.v[blockIdx.x] + value_head * size;
   Piece x = first < size ? Piece(source + first) : Piece{};
   if (value_head < 0) x = rotation.apply(x, weight, turns, heads[warp_id()]);
+  if (a.after_selection) await_previous();
   if (first >= size) return;
   if (key_head < 0) return x.store(a.q_out[blockIdx.x] + head * size + first);
   std::byte* token =
@@ -68,7 +70,8 @@ void rotate_store(const Call& call) {
              kWarps * kWarp, 0,
              {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v),
               Rotation::of(call, q), Rotation::of(call, k), heads, call.value(q.out),
-              KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales)});
+              KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales),
+              std::prev(&call.launch)->find<op::SelectBlocks>() != nullptr});
 }
 
 }  // namespace strait::cuda

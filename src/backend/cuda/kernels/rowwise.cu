@@ -54,14 +54,15 @@ __global__ void __launch_bounds__(kThreads)
   };
   await_previous();
   uint4 updates[kMostPieces];
-  for (int stream = 0; stream < (kStreams ? a.streams : 1); ++stream) {
+  const int first_stream = kStreams ? blockIdx.y : 0;
+  for (int stream = first_stream; stream < (kStreams ? a.streams : 1); stream += gridDim.y) {
     const int first = stream * a.width;
     uint4 kept[kMostPieces];
     float squares = 0;
     for_each_piece([&](int n, int column) {
       kept[n] = a.x ? *reinterpret_cast<const uint4*>(x + first + column) : uint4{};
       if (a.routed || a.update) {
-        if (stream == 0) {
+        if (stream == first_stream) {
           updates[n] = a.routed ? combined(a, row, column)
                                 : *reinterpret_cast<const uint4*>(a.update[row] + column);
         }
@@ -175,8 +176,10 @@ void residual_norm(const Call& call) {
     a.update = call.value(combine->shared);
     a.shared_gate = call.value(combine->shared_gate);
   }
+  // Few rows leave multiprocessors free for their streams.
+  const int shares = rows * a.streams <= call.gpu.multiprocessors ? a.streams : 1;
   call.start(a.injects || a.streams > 1 ? residual_norm_kernel<true> : residual_norm_kernel<false>,
-             rows, kThreads, 0, a);
+             dim3(rows, shares), kThreads, 0, a);
 }
 
 void swiglu(const Call& call) {

@@ -46,7 +46,7 @@ struct KeyTiles {
       for (int run = 0; run < kRuns; ++run) {
         const int column = 32 * run + kPiece * quad_lane();
         runs[i / 2][i % 2][run] =
-            column < a.size ? *reinterpret_cast<const uint4*>(key + column) : uint4{};
+            column < a.size ? __ldcg(reinterpret_cast<const uint4*>(key + column)) : uint4{};
       }
     }
   }
@@ -84,8 +84,11 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp, 2)
   const int count =
       a.blocks_at(sequence.position + chunk.first_row - sequence.first_row + chunk.rows - 1);
   const int first_key = blockIdx.y * kScoreWarps * kKeysAWarp;
+  if (count <= a.out.width || first_key >= count) return await_previous();
+  const int32_t* pages = a.step.pages + sequence.first_page;
+  int first = first_key + warp_id() * kKeysAWarp;
+  KeyTiles keys(a, pages, first, count);
   await_previous();
-  if (count <= a.out.width || first_key >= count) return;
 
   Act* staged = reinterpret_cast<Act*>(shared_memory());
   const int pieces = a.padded_size() / kPiece;
@@ -97,9 +100,9 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp, 2)
                a.q[chunk.first_row + row] + head * a.size + column, column < a.size);
   }
   commit_copies();
-  const int32_t* pages = a.step.pages + sequence.first_page;
-  int first = first_key + warp_id() * kKeysAWarp;
-  KeyTiles keys(a, pages, first, count);
+  // Only the keys of earlier steps were there before the wait.
+  if (min(first + kKeysAWarp, count) > a.blocks_at(sequence.position - 1))
+    keys = KeyTiles(a, pages, first, count);
   wait_for_copies<0>();
   __syncthreads();
 

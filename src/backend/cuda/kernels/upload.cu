@@ -37,6 +37,7 @@ __global__ void upload_kernel(const __grid_constant__ StepUpload a) {
   if (sequence.position == kSlotLength) sequence.position = progress.length;
   sequence.folded = sequence.position == 0 ? 0 : progress.folded;
   if (threadIdx.x == 0) a.device.sequences[blockIdx.x] = sequence;
+  if (threadIdx.x == kWarp && a.host_progress != nullptr) a.host_progress[sequence.slot] = progress;
   for (int i = threadIdx.x; i < sequence.rows; i += kThreads) {
     const int token = a.host.rows[sequence.first_row + i].token;
     const int position = sequence.position + i;
