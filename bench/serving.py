@@ -14,14 +14,17 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from serving_client import Json, Server, start_server
 from serving_model import CORPUS, make_model_folder
 
-PARTS = ["throughput", "turn", "tokenize", "soak"]
+PARTS = ["throughput", "turn", "gaps", "tokenize", "soak"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
+ENDLESS: Json = {"prompt": "Once", "ignore_eos": True, "stream": True}
 ENGINE_FLAGS = [
     "--revision",
     "--hf-overrides",
@@ -105,6 +108,38 @@ async def second_turn(server: Server, options: argparse.Namespace) -> None:
     )
 
 
+class Gaps(NamedTuple):
+    p99_ms: float
+    most_ms: float
+    prompt_seconds: float
+
+
+async def token_gaps(server: Server, length: int) -> Gaps:
+    """Between the events of one stream, while a long prompt is computed beside it."""
+    prompt = {"prompt": random.Random(0).choices(range(256), k=length), "max_tokens": 1}
+    # With token ids every step has an event, even if its text is half a character.
+    body = ENDLESS | {"max_tokens": server.context, "return_token_ids": True}
+    async with server.open(COMPLETIONS, json.dumps(body).encode()) as (_, reader):
+        await reader.readuntil(b"data:")
+        beside = asyncio.create_task(server.fetch(COMPLETIONS, prompt))
+        times = []
+        while not beside.done():
+            await reader.readuntil(b"data:")
+            times.append(1000 * time.perf_counter())
+    waits = [later - earlier for earlier, later in pairwise(times)]
+    p99 = statistics.quantiles(waits, n=100, method="inclusive")[-1]
+    return Gaps(p99, max(waits), beside.result()[1])
+
+
+async def gaps(server: Server, options: argparse.Namespace) -> None:
+    length = min(options.long_tokens, server.context - 1)
+    found = await token_gaps(server, length)
+    print(
+        f"Gaps beside a prompt of {length} tokens, which took {found.prompt_seconds:.2f} s: "
+        f"p99 {found.p99_ms:.1f} ms, most {found.most_ms:.1f} ms"
+    )
+
+
 async def tokenize(server: Server, options: argparse.Namespace) -> None:
     corpus = options.tokenize_file.read_text() if options.tokenize_file else CORPUS
     text = await text_of_length(server, options.tokenize_tokens, corpus)
@@ -180,7 +215,7 @@ async def wait_for_engine(server: Server, requests: int) -> int:
 
 async def soak(server: Server, options: argparse.Namespace) -> None:
     before = server.resident_mib()
-    endless = {"prompt": "Once", "max_tokens": server.context, "ignore_eos": True, "stream": True}
+    endless = ENDLESS | {"max_tokens": server.context}
     async with AsyncExitStack() as streams:
         opened = await asyncio.gather(
             *(
@@ -222,7 +257,12 @@ async def measure(server: Server, options: argparse.Namespace) -> dict[int, floa
         rates = {
             count: await http_throughput(server, options, count) for count in options.concurrency
         }
-    for name, part in [("tokenize", tokenize), ("soak", soak), ("turn", second_turn)]:
+    for name, part in [
+        ("tokenize", tokenize),
+        ("soak", soak),
+        ("turn", second_turn),
+        ("gaps", gaps),
+    ]:
         if name in options.parts:
             await part(server, options)
             sys.stdout.flush()
@@ -240,6 +280,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--turn-tokens", type=int, default=20_000)
+    parser.add_argument("--long-tokens", type=int, default=100_000, help="of the prompt in `gaps`")
     parser.add_argument("--tokenize-tokens", type=int, default=100_000)
     parser.add_argument("--tokenize-file", type=Path, help="text in place of the English")
     parser.add_argument("--streams", type=int, default=1000)

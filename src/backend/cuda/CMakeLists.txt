@@ -18,3 +18,9 @@ target_compile_options(strait_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true;--Werror=all-warnings>")
 target_link_libraries(strait_cuda PRIVATE
   strait_plan CUDA::cudart_static CUDA::cublasLt Threads::Threads)
+
+if(STRAIT_TESTS)
+  add_executable(wide_activations ${PROJECT_SOURCE_DIR}/bench/wide_activations.cu)
+  set_target_properties(wide_activations PROPERTIES CUDA_STANDARD 20)
+  target_link_libraries(wide_activations PRIVATE CUDA::cublasLt)
+endif()
