@@ -169,7 +169,9 @@ HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top
     Vector sums = zeros();
     for (int64_t i = first; i < std::min(count, first + kBatch); i += kLanes) {
       const Vector x = mask_past(load(values + i, count - i), count - i);
-      const Vector term = hn::Exp(kFloats, hn::Mul(hn::Sub(x, splat(top)), splat(factor)));
+      const Vector power = hn::Mul(hn::Sub(x, splat(top)), splat(factor));
+      // Exp() makes 0 of a NaN, and the sum is how the engine learns of one among the logits.
+      const Vector term = hn::IfThenElse(hn::IsNaN(power), power, hn::Exp(kFloats, power));
       sums = hn::Add(sums, hn::IfThenZeroElse(hn::Lt(x, splat(floor)), term));
     }
     total += sum_of_lanes(sums);
