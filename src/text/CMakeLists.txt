@@ -5,7 +5,7 @@ set(hot_sources
   added_token_matcher.cc ascii_split.cc bpe.cc detokenizer.cc json_file.cc marked_text.cc
   reasoning_splitter.cc split_pattern.cc stop_matcher.cc tokenizer.cc unicode.cc
   calls/json_stream.cc jinja/evaluator.cc jinja/filters.cc jinja/from_json.cc jinja/operators.cc
-  jinja/value.cc)
+  jinja/value.cc jinja/work.cc)
 # These take little of a request's time and much of the build's, so they are optimised less.
 set(cold_sources
   chat_encoder.cc chat_template.cc reply_parser.cc tokenizer_spec.cc

@@ -3,7 +3,6 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
-#include <sstream>
 #include <utility>
 
 #include "base/error.h"
@@ -30,12 +29,15 @@ std::optional<std::string> template_in(const json& config) {
 }
 
 std::string read_template_file(const std::filesystem::path& path) {
-  std::ostringstream text;
-  if (!(text << std::ifstream(path, std::ios::binary).rdbuf())) {
+  // An editor's byte-order mark is no part of the prompt.
+  constexpr std::string_view kMark = "\uFEFF";
+  // Of a file that is too large, this is enough for the parser to refuse.
+  std::string text(kMark.size() + jinja::kMaxSourceBytes + 1, '\0');
+  text.resize(std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text)).gcount());
+  if (text.empty()) {
     fail("{} is empty or cannot be read; replace it with a chat template", path.string());
   }
-  // An editor's byte-order mark is no part of the prompt.
-  return text.str().substr(text.view().starts_with("\uFEFF") ? 3 : 0);
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
 }
 
 ChatTemplate::NamedTokens named_tokens_in(const json& config) {
@@ -92,7 +94,8 @@ ChatTemplate ChatTemplate::from_file_or_text(const std::string& given, NamedToke
     const std::string source = read_template_file(given);
     // Blanks that an editor has left after the last statement would end every prompt.
     const std::string bare = source.substr(0, source.find_last_not_of(" \t\r\n") + 1);
-    return ChatTemplate(bare.ends_with("%}") ? bare : source, std::move(named_tokens));
+    const bool is_whole = source.size() <= jinja::kMaxSourceBytes;
+    return ChatTemplate(is_whole && bare.ends_with("%}") ? bare : source, std::move(named_tokens));
   }
   const std::optional<std::string> source = template_in(read_tokenizer_file(given));
   if (!source) fail("{} has no chat_template; give the Jinja file instead", given);

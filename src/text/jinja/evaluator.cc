@@ -1,6 +1,5 @@
 #include "text/jinja/evaluator.h"
 
-#include <ctime>
 #include <utility>
 
 #include "base/error.h"
@@ -9,6 +8,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
+#include "text/jinja/work.h"
 
 namespace strait::jinja {
 namespace {
@@ -17,18 +17,8 @@ using NodeKind = Node::Kind;
 
 // Of expressions, blocks and macro calls together.
 constexpr int kMaxDepth = 600;
-// Work is counted in bytes of text handled. A step, or an item of a new list, counts as several.
-constexpr size_t kMaxWork = size_t{1} << 30;
+// A step, or an item of a new list, counts as so many bytes of text.
 constexpr size_t kStepWork = 32;
-// A few operations cost more than they are charged, so the clock is read now and then too.
-constexpr double kMaxSeconds = 10;
-constexpr size_t kWorkBetweenClockReads = size_t{1} << 16;
-
-double thread_seconds() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
-}
 
 struct Scope {
   Scope* parent = nullptr;
@@ -89,16 +79,7 @@ class Evaluator {
     int& depth_;
   };
 
-  void charge(size_t work) {
-    work_ += work;
-    if (work_ >= next_check_) check_limits();
-  }
-
-  void check_limits() {
-    next_check_ = work_ + kWorkBetweenClockReads;
-    if (work_ > kMaxWork) fail("it passes the limit on work for one conversation");
-    if (thread_seconds() > deadline_) fail("it runs for more than {} seconds", kMaxSeconds);
-  }
+  void charge(size_t work) { work_.charge(work); }
 
   Flow execute(const Node& node, Scope& scope, MarkedText& out) {
     const Step step(*this, node);
@@ -312,9 +293,7 @@ class Evaluator {
 
   int line_ = 1;
   int depth_ = 0;
-  size_t work_ = 0;
-  size_t next_check_ = kWorkBetweenClockReads;
-  double deadline_ = thread_seconds() + kMaxSeconds;
+  WorkLimit work_;
 };
 
 }  // namespace

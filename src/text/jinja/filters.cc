@@ -10,6 +10,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
+#include "text/jinja/work.h"
 
 namespace strait::jinja {
 namespace {
@@ -95,6 +96,11 @@ Value to_int(const Value& subject, const Value& fallback) {
 }
 
 List map(List items, const Arguments& arguments) {
+  // map('map', 'map', ...) recurses once for each of them.
+  constexpr size_t kMostArguments = 16;
+  if (arguments.positional.size() > kMostArguments) {
+    fail("map has more than {} arguments", kMostArguments);
+  }
   const bool by_attribute = arguments.positional.empty();
   const Arguments rest = after(1, arguments);
   size_t weight = 0;
@@ -130,9 +136,20 @@ List unique(List items, const Arguments& arguments) {
   return items;
 }
 
+size_t weight_of(const Arguments& arguments) {
+  size_t weight = 0;
+  for (const Value& value : arguments.positional) weight += value.weight();
+  for (const auto& entry : arguments.named.entries()) weight += entry.second.weight();
+  return weight;
+}
+
 // The filters that work on the items of their subject.
 Value filter_items(std::string_view name, const Value& subject, const Arguments& arguments) {
-  const auto items = [&] { return subject.iterate().list(); };
+  const auto items = [&] {
+    List all = subject.iterate().list();
+    charge_work(all.size() * weight_of(arguments));
+    return all;
+  };
   const auto items_if_any = [&] { return subject.truthy() ? items() : List(); };
   if (name == "list") return Value::of_list(items());
   if (name == "first" || name == "last")
@@ -151,8 +168,10 @@ Value filter_items(std::string_view name, const Value& subject, const Arguments&
   }
   if (name == "sum") {
     Value total = or_else(arguments.get(1, "start"), Value::of_int(0));
-    for (const Value& item : items())
+    for (const Value& item : items()) {
+      charge_work(total.weight());
       total = apply_operator("+", total, attribute_at(item, arguments.get(0, "attribute")));
+    }
     return total;
   }
   if (name == "sort") {

@@ -15,7 +15,6 @@ namespace {
 using NodeKind = Node::Kind;
 using Words = std::initializer_list<std::string_view>;
 
-constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 constexpr int kMaxNesting = 200;
 
 class Parser {

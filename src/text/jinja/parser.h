@@ -8,6 +8,8 @@
 
 namespace strait::jinja {
 
+inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
+
 // A template's syntax tree. Beside each kind is what its fields hold.
 struct Node {
   enum class Kind {

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/jinja/printing.h"
+#include "text/jinja/work.h"
 #include "text/unicode.h"
 
 namespace strait::jinja {
@@ -26,6 +27,11 @@ bool given(const Value& value) { return value.is_defined() && !value.is_none(); 
 // A count of -1, like none at all, means no limit.
 size_t limit_of(const Value& count) {
   return given(count) && count.integer() >= 0 ? count.integer() : kNpos;
+}
+
+// At worst all of the needle is compared at each place, some 64 bytes at a time.
+void charge_search(std::string_view text, std::string_view needle) {
+  charge_work(text.size() * (needle.size() / 64));
 }
 
 // `part` is a view into `text`.
@@ -49,6 +55,7 @@ List split_on_spaces(const MarkedText& text, size_t limit) {
 
 List split(const MarkedText& text, std::string_view separator, size_t limit, bool from_right) {
   if (separator.empty()) fail("cannot split on an empty string");
+  charge_search(text.str(), separator);
   List parts;
   std::string_view rest = text.str();
   while (parts.size() < limit) {
@@ -184,6 +191,7 @@ Value call_string_method(std::string_view name, const MarkedText& text,
   const Value first = arguments.get(0, "chars");
   if (name == "strip" || name == "lstrip" || name == "rstrip") {
     const Ends ends = name == "strip" ? Ends::kBoth : name == "lstrip" ? Ends::kLeft : Ends::kRight;
+    if (given(first)) charge_search(bytes, first.str());
     return piece(text, given(first) ? strip(bytes, ends, first.str()) : strip(bytes, ends));
   }
   if (name == "startswith" || name == "endswith") {
@@ -195,6 +203,7 @@ Value call_string_method(std::string_view name, const MarkedText& text,
     return piece(text, bytes.substr(at_start ? removed : 0, bytes.size() - removed));
   }
   if (name == "find" || name == "rfind") {
+    charge_search(bytes, first.str());
     const size_t at = name == "find" ? bytes.find(first.str()) : bytes.rfind(first.str());
     return Value::of_int(at == kNpos ? -1
                                      : static_cast<int64_t>(character_count(bytes.substr(0, at))));

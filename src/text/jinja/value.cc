@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "text/jinja/work.h"
 #include "text/unicode.h"
 
 namespace strait::jinja {
@@ -203,6 +204,7 @@ Dict::Dict(const List& keys, std::span<Value> values) {
 
 size_t Dict::position(const Value& key) const {
   if (key.is_string()) return position(key.str());
+  charge_work(entries_.size() * (kItemWeight + key.weight()));
   return std::ranges::find(entries_, key, &Entry::first) - entries_.begin();
 }
 
