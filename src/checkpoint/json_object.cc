@@ -17,6 +17,23 @@ using nlohmann::json;
 
 // The largest real files are indexes of about 40 MB.
 constexpr int64_t kMaxFileBytes = 100 << 20;
+constexpr int kMaxJsonDepth = 128;
+
+// Copying a document recurses, and each open bracket would take some 70 bytes.
+void check_depth(std::string_view text, const std::string& file) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '\\') ++at;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    if (depth > kMaxJsonDepth) {
+      fail("{} nests more than {} levels deep; download it again", file, kMaxJsonDepth);
+    }
+  }
+}
 
 json parse(const std::string& text, const std::string& file,
            const json::parser_callback_t& callback) {
@@ -57,8 +74,9 @@ JsonObject JsonObject::read(const std::filesystem::path& path) {
     fail("{} is over {} MiB, too large for a model's JSON file; check the path", file.name(),
          kMaxFileBytes >> 20);
   }
-  const auto root =
-      std::make_shared<const json>(parse(file.read_text(0, file.size()), file.name(), nullptr));
+  const std::string text = file.read_text(0, file.size());
+  check_depth(text, file.name());
+  const auto root = std::make_shared<const json>(parse(text, file.name(), nullptr));
   return {std::make_shared<const Document>(file.name(), root), *root};
 }
 

@@ -92,7 +92,10 @@ TEST_F(Config, RefusalsNameTheCause) {
 TEST_F(Config, DeepNestingDoesNotOverflowTheStack) {
   const std::string nested = std::string(200'000, '[') + std::string(200'000, ']');
   EXPECT_THAT(error_of([&] { read("llama", "\"hidden_size\": " + nested); }),
-              HasSubstr("hidden_size"));
+              HasSubstr("128 levels"));
+  write("config.json", R"({"model_type": "llama", "unused": )" + nested + "}");
+  EXPECT_THAT(error_of([&] { read_config(folder, "{}"); }), HasSubstr("128 levels"));
+  EXPECT_NO_THROW(read("llama", R"("unused": "\")" + std::string(200, '[') + '"'));
 }
 
 TEST_F(Config, StopTokensAreTheUnionOfEverySource) {

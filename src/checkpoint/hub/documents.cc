@@ -27,7 +27,7 @@ Listing parse_listing(const std::string& text) {
 }
 
 std::set<std::string> read_shard_names(const std::filesystem::path& index) {
-  constexpr uintmax_t kMaxBytes = 256 << 20;
+  constexpr uintmax_t kMaxBytes = 100 << 20;  // what the loader takes
   if (std::filesystem::file_size(index) > kMaxBytes) {
     fail("{} is over the limit of {} MiB; choose another model", index.string(), kMaxBytes >> 20);
   }
