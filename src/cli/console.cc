@@ -1,5 +1,6 @@
 #include "cli/console.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,10 +8,13 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <ctime>
+#include <exception>
 #include <memory>
 #include <new>
+#include <system_error>
 
 #include "base/error.h"
 #include "engine/sizing.h"
@@ -40,11 +44,30 @@ void print_line(std::string_view label, std::string_view message) {
   print_aside(fmt::format("{} {}\n", label, line));
 }
 
+constexpr std::string_view kOutOfMemory =
+    "strait: out of memory; free some, or use a smaller model or input\n";
+
+// Some lacks of memory cannot be caught: even the destructor of a JSON document allocates.
+void report_uncaught_lack_of_memory() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    try {
+      if (std::current_exception()) throw;
+    } catch (const std::bad_alloc&) {
+      print_aside(kOutOfMemory);
+      std::_Exit(1);
+    } catch (...) {
+      usual();
+    }
+    usual();
+  });
+}
+
 }  // namespace
 
 int run_reporting(const std::function<int()>& command) {
   // A download has to survive a closed socket, so a closed pipe arrives as an error too.
   std::signal(SIGPIPE, SIG_IGN);
+  report_uncaught_lack_of_memory();
   try {
     return command();
   } catch (const ClosedPipe&) {
@@ -53,7 +76,11 @@ int run_reporting(const std::function<int()>& command) {
     print_error(error.what());
     return kUsageError;
   } catch (const std::bad_alloc&) {
-    print_error("out of memory; free some, or use a smaller model or input");
+    print_aside(kOutOfMemory);
+  } catch (const std::system_error& error) {
+    print_error(error.code() == std::errc::resource_unavailable_try_again
+                    ? "cannot start a thread; free some memory, or raise the limit on processes"
+                    : error.what());
   } catch (const std::exception& error) {
     print_error(error.what());
   }
@@ -106,14 +133,22 @@ std::string read_text(const std::string& path, size_t max_bytes) {
   const std::string name = path == "-" ? "standard input" : path;
   const std::unique_ptr<std::FILE, CloseFile> file(path == "-" ? stdin
                                                                : std::fopen(path.c_str(), "rb"));
+  const auto check_size = [&](size_t size) {
+    if (size <= max_bytes) return;
+    fail("{} is longer than the limit of {}; split it", name,
+         format_bytes(static_cast<int64_t>(max_bytes)));
+  };
+  struct stat status{};
+  if (file && fstat(fileno(file.get()), &status) == 0) check_size(status.st_size);
+
   std::string text;
   std::array<char, 1 << 16> block{};
   while (file && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {
-    text.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
-    if (text.size() > max_bytes) {
-      fail("{} is longer than the limit of {}; split it", name,
-           format_bytes(static_cast<int64_t>(max_bytes)));
-    }
+    const std::string_view read(block.data(),
+                                std::fread(block.data(), 1, block.size(), file.get()));
+    check_size(text.size() + read.size());
+    text += read;
+    if (read.find('\0') != std::string_view::npos) break;  // enough to be refused as no text
   }
   if (!file || std::ferror(file.get()) != 0) {
     fail("cannot read {} ({}); give a text file", name, std::strerror(errno));

@@ -1,5 +1,6 @@
 #include "engine/engine_thread.h"
 
+#include <new>
 #include <utility>
 
 #include "base/refusal.h"
@@ -86,6 +87,8 @@ void EngineThread::run() {
         publish();
       }
     }
+  } catch (const std::bad_alloc&) {
+    fail_all("it ran out of memory");
   } catch (const std::exception& error) {
     fail_all(error.what());
   }

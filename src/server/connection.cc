@@ -3,6 +3,7 @@
 #include <array>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/status.hpp>
+#include <new>
 #include <optional>
 
 namespace strait::server {
@@ -29,8 +30,12 @@ struct GrowingBody {
     reader(http::header<kIsRequest, Fields>&, std::string& body) : text(body) {}
 
     void init(const boost::optional<uint64_t>&, error_code&) {}
-    size_t put(asio::const_buffer bytes, error_code&) {
-      text.append(static_cast<const char*>(bytes.data()), bytes.size());
+    size_t put(asio::const_buffer bytes, error_code& error) {
+      try {
+        text.append(static_cast<const char*>(bytes.data()), bytes.size());
+      } catch (const std::bad_alloc&) {
+        error = http::error::bad_alloc;
+      }
       return bytes.size();
     }
     void finish(error_code&) {}
@@ -93,7 +98,7 @@ class HttpConnection final : public Connection,
     if (response.status != 204)
       queued_ += fmt::format("Content-Length: {}\r\n", response.body.size());
     queued_ += "\r\n";
-    if (!head_only_) queued_ += response.body;
+    if (!head_only_ && !queue(response.body)) return;
     answered_ = true;
     write();
   }
@@ -106,14 +111,11 @@ class HttpConnection final : public Connection,
   }
 
   void send(std::string_view piece, bool last) override {
-    if (!chunks_) {
-      queued_ += piece;
-    } else {
-      if (!piece.empty()) {
-        fmt::format_to(std::back_inserter(queued_), "{:x}\r\n{}\r\n", piece.size(), piece);
-      }
-      if (last) queued_ += "0\r\n\r\n";
-    }
+    const bool framed = chunks_ && !piece.empty();
+    if (framed) fmt::format_to(std::back_inserter(queued_), "{:x}\r\n", piece.size());
+    if (!queue(piece)) return;
+    if (framed) queued_ += "\r\n";
+    if (chunks_ && last) queued_ += "0\r\n\r\n";
     answered_ = last;
     write();
   }
@@ -126,6 +128,21 @@ class HttpConnection final : public Connection,
   enum class Phase : uint8_t { kHead, kBody, kAnswer, kLinger, kClosed };
 
   bool reading() const { return phase_ == Phase::kHead || phase_ == Phase::kBody; }
+
+  // A response that there is no memory for costs its connection, which the pending read then
+  // closes.
+  bool queue(std::string_view bytes) {
+    constexpr size_t kFramingBytes = 16;
+    try {
+      queued_.reserve(queued_.size() + bytes.size() + kFramingBytes);
+    } catch (const std::bad_alloc&) {
+      error_code already_gone;
+      socket_.shutdown(Socket::shutdown_both, already_gone);
+      return false;
+    }
+    queued_ += bytes;
+    return true;
+  }
 
   void expect_request() {
     phase_ = Phase::kHead;
@@ -165,6 +182,8 @@ class HttpConnection final : public Connection,
       if (error == http::error::need_more || error == http::error::header_limit) {
         refuse(Kind::kTooLarge, 431,
                fmt::format("the headers are over {} bytes; shorten them", kMaxHeadBytes));
+      } else if (error == http::error::bad_alloc) {
+        refuse(Kind::kUnavailable, 503, "the server is out of memory; try again, or send less");
       } else if (error) {
         refuse(Kind::kInvalid, 400,
                fmt::format("the request is not valid HTTP ({}); send plain HTTP/1.1, without TLS",

@@ -2,14 +2,15 @@
 
 #include <sys/resource.h>
 
+#include <array>
 #include <atomic>
+#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <list>
 #include <thread>
 
@@ -58,6 +59,32 @@ std::string url_of(const tcp::endpoint& endpoint) {
   return fmt::format("http://{}:{}", endpoint.address().is_v6() ? '[' + address + ']' : address,
                      endpoint.port());
 }
+
+// asio::thread_pool would wait for ever if only some of its threads could be started.
+class Workers {
+ public:
+  Workers() {
+    for (std::jthread& thread : threads_) {
+      thread = std::jthread([this](const std::stop_token& token) {
+        const std::stop_callback on_stop(token, [this] { tasks_.stop(); });
+        tasks_.run();
+      });
+    }
+  }
+
+  void post(std::function<void()> task) { asio::post(tasks_, std::move(task)); }
+
+  // Returns once every task has run.
+  void join() {
+    awaiting_tasks_.reset();
+    for (std::jthread& thread : threads_) thread.join();
+  }
+
+ private:
+  asio::io_context tasks_;
+  asio::executor_work_guard<asio::io_context::executor_type> awaiting_tasks_{tasks_.get_executor()};
+  std::array<std::jthread, kWorkers> threads_;
+};
 
 }  // namespace
 
@@ -158,8 +185,8 @@ class Transport::Listener {
 
   Commons commons_;
   asio::io_context io_{1};
-  asio::thread_pool slow_workers_{kWorkers};  // first, since the others give them tasks
-  asio::thread_pool workers_{kWorkers};
+  Workers slow_workers_;  // first, since the others give them tasks
+  Workers workers_;
   tcp::acceptor acceptor_{io_};
   asio::signal_set signals_{io_};
   asio::steady_timer timer_{io_};
@@ -193,11 +220,11 @@ void Transport::run_on_io_thread(std::function<void()> task) {
 }
 
 void Transport::run_on_worker(std::function<void()> task) {
-  asio::post(listener_->workers_, std::move(task));
+  listener_->workers_.post(std::move(task));
 }
 
 void Transport::run_on_slow_worker(std::function<void()> task) {
-  asio::post(listener_->slow_workers_, std::move(task));
+  listener_->slow_workers_.post(std::move(task));
 }
 
 }  // namespace strait::server

@@ -4,6 +4,8 @@
 
 #include <chrono>
 
+#include "base/error.h"
+
 namespace strait::cpu {
 namespace {
 
@@ -21,12 +23,20 @@ int await_change(const std::atomic<int>& value, int old) {
 }  // namespace
 
 Pool::Pool(int threads) : shares_(threads) {
-  for (int thread = 1; thread < threads; ++thread) {
-    helpers_.emplace_back([this, thread] { help(thread); });
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      helpers_.emplace_back([this, thread] { help(thread); });
+    }
+  } catch (const std::exception& error) {
+    dismiss_helpers();
+    fail("cannot start {} threads ({}); lower --threads, or free some memory", threads,
+         error.what());
   }
 }
 
-Pool::~Pool() {
+Pool::~Pool() { dismiss_helpers(); }
+
+void Pool::dismiss_helpers() {
   stopping_ = true;
   ++runs_;
   runs_.notify_all();

@@ -40,6 +40,7 @@ class Pool {
   };
 
   void run(int tasks, const void* closure, Call call);
+  void dismiss_helpers();
   void help(int thread);
   void work(int thread);
 
