@@ -1,5 +1,6 @@
 strait_test(engine_test
   SOURCES allocation_test.cc engine_test.cc prefix_cache_test.cc scheduler_test.cc
+    service_test.cc
     speculation_test.cc steering_test.cc simulated_engine.cc sizing_test.cc
     text_layer_test.cc traffic.cc
   LIBRARIES strait_engine strait_model strait_reference strait_test_support)

@@ -5,6 +5,7 @@ import os
 import pty
 import random
 import resource
+import shutil
 import signal
 import ssl
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from caps import MIB, run_capped
 from mock_hub import REPO, MockHub, Reply, Server, TunnelHandler, hash_of
 
 INDEX = "model.safetensors.index.json"
@@ -265,6 +267,19 @@ def test_simultaneous_runs_download_once(client, hub):
     assert shard_ranges(hub) == [None]
 
 
+def test_a_waiting_run_takes_over_from_one_that_is_killed(client, hub):
+    release = threading.Event()
+    hub.spoil(GET_SHARD, lambda reply: replace(reply, cut_at=100_000, hold=release))
+    with client.start() as first:
+        wait_until(lambda: client.partial.exists() and client.partial.stat().st_size == 100_000)
+        second = client.start()
+        assert any("Waiting" in line for line in second.stderr)
+        first.kill()
+    release.set()
+    assert contents(Path(second.communicate(timeout=60)[0].strip())) == TEXT_FILES
+    assert shard_ranges(hub) == [None, "bytes=100000-"]
+
+
 def test_progress_on_a_terminal(client, hub):
     hub.spoil(GET_SHARD, cut_at(100_000))  # the pause before the retry outlasts a frame
     screen, terminal = pty.openpty()
@@ -374,6 +389,66 @@ def test_a_failed_write_keeps_what_was_received(client, hub):
     assert not client.blob.exists()
     assert contents(client.fetch()) == TEXT_FILES
     assert shard_ranges(hub) == [None, "bytes=50000-"]
+
+
+def test_a_disk_that_fills_up_during_a_download(client, hub, tmp_path):
+    # A file system of 1 MiB that only its holder has, and that others reach through /proc.
+    script = f"mount -t tmpfs -o size=1m none {tmp_path} && echo mounted && read"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script + " line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not (holder.stdout and holder.stdout.readline()):
+            pytest.skip("needs a mount namespace")
+        disk = Path(f"/proc/{holder.pid}/root{tmp_path}")
+        client = Client(client.program, disk, hub.hub.url)
+
+        def fill(reply):
+            (disk / "ballast").write_bytes(bytes(shutil.disk_usage(disk).free - 100_000))
+            return reply
+
+        hub.spoil(GET_SHARD, fill)
+        assert "No space left" in client.error()
+        kept = client.partial.stat().st_size
+        assert kept > 0 and not client.blob.exists()
+        assert "free; make room" in client.error()
+        (disk / "ballast").unlink()
+        assert contents(client.fetch()) == TEXT_FILES
+        assert shard_ranges(hub) == [None, f"bytes={kept}-"]
+
+
+def fetch_capped(client):
+    result = run_capped([client.program, "text", REPO], env=client.env | {"PATH": os.defpath})
+    return result.stderr if result.returncode else ""
+
+
+def test_the_limit_on_a_list_of_files(client, hub):
+    for size in [64 * MIB + 1, 64 * MIB]:
+        hub.spoil("GET /api", lambda reply, size=size: replace(reply, body=reply.body.ljust(size)))
+    assert "over 64 MiB" in fetch_capped(client)
+    assert fetch_capped(client) == ""
+
+
+def test_the_limit_on_an_index(client, hub):
+    hub.files[INDEX] = TEXT_FILES[INDEX].ljust(100 * MIB + 1)
+    assert "100 MiB" in fetch_capped(client) and not hub.store.requests
+    hub.commit, hub.files[INDEX] = "b" * 40, hub.files[INDEX][:-1]
+    assert fetch_capped(client) == ""
+
+
+def test_the_limit_on_attempts(client, hub):
+    hub.spoil("GET /api.*/doomed", answer(503), times=5)
+    hub.spoil("GET /api.*/main", answer(503), times=4)
+    with client.start(revision="doomed") as doomed:  # at the same time, since the pauses add up
+        assert fetch_capped(client) == ""
+        assert "HTTP 503" in doomed.stderr.read() and not hub.faults
+
+
+def test_the_limit_on_a_pause(client, hub):
+    for seconds in [61, 60]:
+        hub.spoil("GET /api", answer(429, {"Retry-After": seconds}))
+    assert "limiting requests" in fetch_capped(client)
+    with client.start() as process:
+        assert "a pause of 60 s" in process.stderr.readline()
+        process.kill()
 
 
 SPLIT = [f"BF16/Tiny-1.5B-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
