@@ -1,9 +1,11 @@
 import json
 import select
 import socket
+import time
 from contextlib import ExitStack
 
 import pytest
+from caps import capped
 from raw_http import (
     COMPLETIONS,
     ENDLESS,
@@ -34,6 +36,14 @@ def impatient(start_shared_server):
     server = start_shared_server("--client-timeout", 0.3)
     server.http.headers["Connection"] = "close"  # or its idle connection would time out too
     return server
+
+
+@pytest.fixture(autouse=True)
+def under_caps(request):
+    with ExitStack() as stack:
+        for name in {"hybrid_server", "small", "impatient"} & set(request.fixturenames):
+            stack.enter_context(capped(request.getfixturevalue(name).process))
+        yield
 
 
 def tokenize_with(server, value):
@@ -100,6 +110,13 @@ def test_the_limit_on_a_body(small, chunked):
         assert response.status_code == 413 and "--max-body-size" in response.text
 
 
+def test_the_default_limit_on_a_body(hybrid_server):
+    def status(size):
+        return hybrid_server.post("/tokenize", content=b'{"prompt": "a"}'.ljust(size)).status_code
+
+    assert [status(32 << 20), status((32 << 20) + 1)] == [200, 413]
+
+
 def test_a_client_that_asks_first_is_spared_sending_a_large_body(small):
     request = head(COMPLETIONS, "Content-Length: 2000", "Expect: 100-continue")
     assert read_to_end(connect(small.port, request)).startswith(b"HTTP/1.1 413")
@@ -139,6 +156,29 @@ def test_the_limit_on_connections(start_server):
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert exchange(server, HEALTH)[0] == 200
     wait_for(lambda: exchange(server, request)[0] == 200)
+
+
+def test_past_the_surplus_connections_wait(start_server):
+    server = start_server("--max-connections", 1)  # which the fixture's client has
+    with capped(server.process), ExitStack() as stack:
+        surplus = [stack.enter_context(connect(server.port)) for _ in range(64)]
+        waiting = connect(server.port, HEALTH)
+        assert not select.select([waiting], [], [], 0.25)[0]
+        surplus[-1].sendall(post(COMPLETIONS, SHORT))
+        assert read_response(surplus[-1])[0] == 429
+    with waiting:
+        assert read_response(waiting)[0] == 200
+
+
+def test_a_slow_body_that_keeps_the_rate_may_outlast_the_timeout(start_server):
+    server = start_server("--client-timeout", 2)
+    body = json.dumps(SHORT).encode().ljust(12 << 10)
+    start = head(COMPLETIONS, f"Content-Length: {len(body)}")
+    with capped(server.process), connect(server.port, start) as connection:
+        for at in range(0, len(body), 1024):
+            time.sleep(0.23)
+            connection.sendall(body[at : at + 1024])
+        assert read_response(connection)[0] == 200
 
 
 def test_clients_that_stop_sending_are_timed_out(impatient):
