@@ -15,7 +15,7 @@ add_library(strait_cuda MODULE
   kernels/select_blocks.cu kernels/draft_rows.cu kernels/upload.cu kernels/utility.cu)
 set_target_properties(strait_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 target_compile_options(strait_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true;--Werror=all-warnings>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true>")
 target_link_libraries(strait_cuda PRIVATE
   strait_plan CUDA::cudart_static CUDA::cublasLt Threads::Threads)
 

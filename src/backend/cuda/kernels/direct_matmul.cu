@@ -41,11 +41,11 @@ struct Tile {
   int end_chunk;  // 0 after a block's last tile
 
   // Where a half's rows start in a group of the matrix, or a negative number if it has none.
-  STRAIT_DEVICE int weight_row(const Product& p, int half) const {
+  [[maybe_unused]] STRAIT_DEVICE int weight_row(const Product& p, int half) const {
     const int row = first_feature + half * (p.gated ? p.width : kHalfRows);
     return p.gated || row < p.width ? p.first_row + row : -1;
   }
-  STRAIT_DEVICE int route(const Arguments& a, int row) const {
+  [[maybe_unused]] STRAIT_DEVICE int route(const Arguments& a, int row) const {
     return a.products[product].routed ? a.sorted.order[rows.first + row] : rows.first + row;
   }
 };
