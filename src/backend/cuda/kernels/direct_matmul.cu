@@ -40,14 +40,16 @@ struct Tile {
   int first_chunk;
   int end_chunk;  // 0 after a block's last tile
 
+#ifdef STRAIT_HOPPER
   // Where a half's rows start in a group of the matrix, or a negative number if it has none.
-  [[maybe_unused]] STRAIT_DEVICE int weight_row(const Product& p, int half) const {
+  STRAIT_DEVICE int weight_row(const Product& p, int half) const {
     const int row = first_feature + half * (p.gated ? p.width : kHalfRows);
     return p.gated || row < p.width ? p.first_row + row : -1;
   }
-  [[maybe_unused]] STRAIT_DEVICE int route(const Arguments& a, int row) const {
+  STRAIT_DEVICE int route(const Arguments& a, int row) const {
     return a.products[product].routed ? a.sorted.order[rows.first + row] : rows.first + row;
   }
+#endif
 };
 
 struct Memory {
