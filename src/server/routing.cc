@@ -1,10 +1,10 @@
 #include "server/routing.h"
 
 #include <array>
-#include <charconv>
 
 #include "server/call.h"
 #include "server/page/chat_page.h"
+#include "text/percent_decode.h"
 
 namespace strait::server {
 namespace {
@@ -39,19 +39,6 @@ constexpr auto kStatusRoutes = std::to_array<StatusRoute>({
     {"GET", "/version", version},
     {"GET", "/metrics", metrics},
 });
-
-std::string percent_decode(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const bool escaped =
-        text[i] == '%' && i + 2 < text.size() &&
-        std::from_chars(&text[i + 1], &text[i + 2] + 1, byte, 16).ptr == &text[i + 2] + 1;
-    decoded += escaped ? static_cast<char>(byte) : text[i];
-    if (escaped) i += 2;
-  }
-  return decoded;
-}
 
 }  // namespace
 

@@ -8,7 +8,7 @@ endif()
 
 # These write a grammar's text once.
 set(cold_sources call_grammar.cc character_class.cc compiler.cc ebnf.cc factory.cc
-  schema_rules.cc schema_simplifier.cc)
+  regex.cc schema_document.cc schema_rules.cc schema_simplifier.cc)
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O0>)
 
 add_library(strait_grammar STATIC ${cold_sources} reply_filter.cc time_limit.cc)

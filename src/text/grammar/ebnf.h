@@ -1,16 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-// Writes users' text and regexes as EBNF, and keeps them within limits that xgrammar can handle.
-// Its work grows with a grammar's size once repetitions are written out, which is what is counted.
+// The pieces of EBNF text, and the limits within which xgrammar can handle a grammar. Its work
+// grows with a grammar's size once repetitions are written out, which is what is counted.
 namespace strait::grammar {
 
 inline constexpr size_t kMaxSourceBytes = 256 << 10;
 inline constexpr int kMaxNesting = 64;
+// xgrammar writes a repetition out up to this count, and uses a counter beyond it.
+inline constexpr int64_t kMaxCopies = 128;
 
 // The size of one request's grammar so far.
 class SizeBudget {
@@ -25,14 +28,20 @@ class SizeBudget {
 // The expression that matches exactly `text`.
 std::string literal(std::string_view text);
 
-enum class RegexUse : uint8_t {
-  kAnswer,  // matches a whole answer
-  kSchema,  // a schema's pattern, which matches no character that JSON would escape
-  kHint,    // the same, where leaving it out is better than a long wait
+struct Repetition {
+  int64_t min = 0;
+  int64_t max = 0;  // -1 if there is none
+
+  int64_t copies() const { return std::max<int64_t>({min, max, 1}); }
 };
 
-// A sequence, which must not be put in brackets. That of an answer must end its grammar.
-std::string regex_expression(std::string_view regex, RegexUse use, SizeBudget& budget);
+// Reads the {m}, {m,} or {m,n} that starts `text`. xgrammar reports any other form.
+Repetition read_repetition(std::string_view text);
+
+// The length of the quoted text or character class that starts `text`.
+size_t delimited_length(std::string_view text, char close);
+
+void check_nesting(size_t depth);
 
 // Fails if a user's grammar is too large, or is more than plain EBNF.
 void check_grammar(std::string_view ebnf);

@@ -11,6 +11,7 @@
 #include "text/grammar/call_grammar.h"
 #include "text/grammar/compiler.h"
 #include "text/grammar/ebnf.h"
+#include "text/grammar/regex.h"
 #include "text/grammar/reply_filter.h"
 #include "text/grammar/schema_rules.h"
 
