@@ -1,6 +1,6 @@
 add_subdirectory(cpu)
 
-add_library(strait_backend STATIC backend.cc)
+add_library(strait_backend STATIC devices.cc read_value.cc)
 target_link_libraries(strait_backend PUBLIC strait_plan strait_cpu PRIVATE ${CMAKE_DL_LIBS})
 
 if(STRAIT_TESTS)

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "engine/engine.h"
+#include "engine/request_check.h"
 #include "engine/text_model.h"
 
 namespace strait {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/request_check.h"
 #include "engine/scheduler.h"
 
 namespace strait {

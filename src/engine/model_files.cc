@@ -9,6 +9,7 @@
 #include "checkpoint/gguf/config.h"
 #include "checkpoint/gguf/tensors.h"
 #include "checkpoint/hub/hub.h"
+#include "checkpoint/hub/names.h"
 #include "checkpoint/quantised/checkpoint.h"
 #include "checkpoint/quantised/on_load.h"
 
@@ -25,7 +26,7 @@ std::optional<fs::path> local_path(const std::string& name) {
   }
   std::error_code ignored;
   if (fs::exists(path, ignored)) return path;
-  if (path.extension() == ".json" || !is_hub_name(name)) {
+  if (path.extension() == ".json" || !hub::is_repo_name(name)) {
     fail(
         "there is no file or folder '{}'; give a model's folder or GGUF file, or its name on the "
         "hub as ORG/NAME",
@@ -47,7 +48,7 @@ std::optional<fs::path> gguf_path(const ModelName& model,
   std::error_code ignored;
   const size_t colon = model.name.find(':');
   const std::string repo = model.name.substr(0, colon);
-  if (colon != std::string::npos && is_hub_name(repo) && !fs::exists(model.name, ignored)) {
+  if (colon != std::string::npos && hub::is_repo_name(repo) && !fs::exists(model.name, ignored)) {
     return fetch_snapshot(
         {repo, model.revision, HubFiles::kGguf, model.name.substr(colon + 1), preview});
   }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/refusal.h"
+#include "engine/request_check.h"
 #include "engine/sampling_choice.h"
 
 namespace strait {

@@ -45,10 +45,6 @@ struct Request {
   std::vector<int> fork_points;
 };
 
-// Throws a Refusal if the prompt is empty, too long or not of this vocabulary, or if a field is out
-// of range. Fork points are only hints, so those out of range are ignored.
-void check_request(const Request& request, int context, int vocabulary);
-
 // kFilterFailed comes with no token.
 enum class Finish : uint8_t { kNotYet, kEndToken, kMaxTokens, kContextFull, kFilterFailed };
 

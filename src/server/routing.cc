@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "server/call.h"
 #include "server/page/chat_page.h"
 #include "text/percent_decode.h"
 

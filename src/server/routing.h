@@ -4,11 +4,10 @@
 #include <string_view>
 
 #include "server/api.h"
+#include "server/site.h"
 #include "server/transport.h"
 
 namespace strait::server {
-
-struct Site;
 
 // Where a request's method and path lead. At most one of `api` and `status` is set.
 struct Destination {

@@ -173,7 +173,7 @@ fs::path fetch(const HubRequest& request, const Settings& settings) {
 }  // namespace hub
 
 std::filesystem::path fetch_snapshot(const HubRequest& request) {
-  if (!is_hub_name(request.repo)) {
+  if (!hub::is_repo_name(request.repo)) {
     fail("{:?} is not the name of a model on the hub; write it as ORG/NAME", request.repo);
   }
   if (!hub::is_contained_path(request.revision)) {

@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <functional>
 #include <string>
-#include <string_view>
 
 namespace strait {
 
@@ -25,9 +24,6 @@ struct HubRequest {
   // of the same names and sizes that hold only their first bytes. It may throw to refuse the model.
   std::function<void(const std::filesystem::path&)> preview;
 };
-
-// Whether `name` has the form of a repository's name, "ORG/NAME" or "NAME". Asks no server.
-bool is_hub_name(std::string_view name);
 
 // Returns a folder in Hugging Face's cache that holds the requested files under their own names,
 // after downloading and verifying those that are missing; for a GGUF model, its first file there.

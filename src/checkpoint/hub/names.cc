@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "checkpoint/hub/hub.h"
-
-namespace strait {
+namespace strait::hub {
 namespace {
 
 bool consists_of(std::string_view text, std::string_view alphabet) {
@@ -24,20 +22,20 @@ bool is_name_part(std::string_view part) {
 
 }  // namespace
 
-bool is_hub_name(std::string_view name) {
+bool is_repo_name(std::string_view name) {
   const size_t slash = name.find('/');
   return is_name_part(name.substr(0, slash)) &&
          (slash == std::string_view::npos || is_name_part(name.substr(slash + 1)));
 }
 
-bool hub::is_contained_path(std::string_view path) {
+bool is_contained_path(std::string_view path) {
   if (std::ranges::any_of(path, [](unsigned char c) { return c < ' ' || c == 0x7f; })) return false;
   const std::string framed = '/' + std::string(path) + '/';
   return std::ranges::none_of(std::initializer_list<const char*>{"//", "/./", "/../", "\\"},
                               [&](const char* bad) { return framed.find(bad) != framed.npos; });
 }
 
-bool hub::is_sha1(std::string_view text) { return text.size() == 40 && is_hex(text); }
-bool hub::is_sha256(std::string_view text) { return text.size() == 64 && is_hex(text); }
+bool is_sha1(std::string_view text) { return text.size() == 40 && is_hex(text); }
+bool is_sha256(std::string_view text) { return text.size() == 64 && is_hex(text); }
 
-}  // namespace strait
+}  // namespace strait::hub
