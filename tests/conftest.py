@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from text_support import Driver
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -11,6 +12,13 @@ ROOT = Path(__file__).resolve().parent.parent
 @pytest.fixture(scope="session")
 def bin_dir():
     return Path(os.environ.get("STRAIT_BUILD", ROOT / "build")).resolve() / "bin"
+
+
+@pytest.fixture(scope="session")
+def driver(bin_dir):
+    pipe = subprocess.PIPE
+    with subprocess.Popen([bin_dir / "text_driver"], stdin=pipe, stdout=pipe) as process:
+        yield Driver(process)
 
 
 @pytest.fixture(scope="session")

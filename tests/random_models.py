@@ -80,6 +80,20 @@ FAMILIES = {
 }
 
 
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e3, **parameters}}
+
+
+TIED = {"tie_word_embeddings": True}
+LLAMA3 = rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=64,
+)
+
+
 @dataclass(frozen=True)
 class RandomModel:
     family: str

@@ -5,28 +5,16 @@ from functools import cache, partial
 import pytest
 from gguf_files import QUANTISED, convert
 from parity import Checkpoint, RoundedInputs, needs_gpu, through_int8
-from random_models import RandomModel, random_tokens
+from random_models import LLAMA3, TIED, RandomModel, random_tokens, rope
 
 TOKENS = random_tokens(150)
 CHUNK_SIZES = [512, 5, 1]
 
 
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e3, **parameters}}
-
-
-TIED = {"tie_word_embeddings": True}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=64)
 YARN_OPTIONS = rope(
     "yarn", factor=3.0, beta_fast=8, beta_slow=2, truncate=False, attention_factor=1.3
-)
-LLAMA3 = rope(
-    "llama3",
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=64,
 )
 # Rows of whole 256-weight blocks, each of which spans two of the six value heads.
 WIDE = {

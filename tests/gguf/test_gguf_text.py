@@ -1,23 +1,15 @@
 """Tokenizers, templates and defaults from a file's keys, against those that it was made from."""
 
 import random
-import subprocess
 
 import pytest
 from cli_support import HOSTILE, TEMPLATE, save_hybrid, script
 from gguf_files import Gguf, convert, tokenizer_keys
 from mock_hub import REPO, MockHub
-from text_support import SPECIAL, TAGS, Driver, StraitError, random_text, train_tokenizer
+from text_support import SPECIAL, TAGS, StraitError, random_text, train_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 PIPELINES = {"qwen2": "qwen2", "qwen3_5": "qwen35", "llama3": "llama-bpe", "smollm2": "smollm"}
-
-
-@pytest.fixture(scope="module")
-def driver(bin_dir):
-    pipe = subprocess.PIPE
-    with subprocess.Popen([bin_dir / "text_driver"], stdin=pipe, stdout=pipe) as process:
-        yield Driver(process)
 
 
 @pytest.fixture(scope="module")

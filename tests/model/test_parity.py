@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from parity import Checkpoint, needs_gpu
-from random_models import RandomModel, random_tokens
+from random_models import LLAMA3, TIED, RandomModel, random_tokens, rope
 from tokenizers import Tokenizer
 
 # Several pages and GDN chunks, with the last of each left open.
@@ -17,19 +17,7 @@ TOKENS = random_tokens(300)
 CHUNK_SIZES = [512, 83, 5, 1]
 
 
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5e3, **parameters}}
-
-
-TIED = {"tie_word_embeddings": True}
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
-LLAMA3 = rope(
-    "llama3",
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=64,
-)
 FULL_SIZE_HEADS = {
     "hidden_size": 256,
     "num_hidden_layers": 4,

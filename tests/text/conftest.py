@@ -1,16 +1,8 @@
-import subprocess
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
-from text_support import FAMILIES, Driver, train_tokenizer
-
-
-@pytest.fixture(scope="session")
-def driver(bin_dir):
-    pipe = subprocess.PIPE
-    with subprocess.Popen([bin_dir / "text_driver"], stdin=pipe, stdout=pipe) as process:
-        yield Driver(process)
+from text_support import FAMILIES, train_tokenizer
 
 
 @pytest.fixture(scope="session")
