@@ -114,6 +114,7 @@ def test_the_page_allows_nothing_but_its_own_code_and_server(hybrid_server):
 def test_markdown_and_folded_reasoning(visit, scripted, scheme, width):
     page = visit(scripted, color_scheme=scheme, viewport={"width": width, "height": 860})
     expect(page.locator("#model")).to_have_text("hybrid")
+    expect(page.get_by_label("Message")).to_be_focused()
     keep_picture(page, f"empty-{scheme}-{width}")
     converse(page, scripted, SAMPLE, "Tell me about straits.", "They want an overview.")
     for selector, texts in {

@@ -241,4 +241,5 @@ page.clear.onclick = () => {
   page.message.focus();
 };
 
+page.message.focus();
 connect();
