@@ -10,6 +10,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/report.h"
+#include "model/model.h"
 #include "plan/ledger.h"
 
 namespace strait {
@@ -102,6 +103,28 @@ Inspection inspect(const ModelFiles& files, InspectArguments& arguments) {
   }
   found.ledger = make_ledger(found.schedule, found.shape);
   return found;
+}
+
+// A model runs without a draft head that is broken or does not fit, so it is shown so too.
+Inspection inspect_as_it_would_run(const ModelFiles& files, InspectArguments& arguments) {
+  int& head_drafts = arguments.engine.speculation.head_drafts;
+  if (head_drafts == 0 || !has_draft_head(files.config, files.tensors.get())) {
+    return inspect(files, arguments);
+  }
+  std::string cause;
+  try {
+    Inspection whole = inspect(files, arguments);
+    if (whole.shortage.empty()) return whole;
+    cause = whole.shortage;
+  } catch (const Error& error) {
+    cause = error.what();
+  }
+  head_drafts = 0;
+  Inspection headless = inspect(files, arguments);
+  if (headless.shortage.empty()) {
+    fmt::print(stderr, "notice: the MTP head is left out, since with it {}\n", cause);
+  }
+  return headless;
 }
 
 Json to_json(const ModelConfig& config, const Inspection& found) {
@@ -207,7 +230,7 @@ std::string describe_ledger(const Ledger& ledger) {
 
 int run_inspect(InspectArguments arguments) {
   const ModelFiles files = open_model_description(arguments.model);
-  const Inspection found = inspect(files, arguments);
+  const Inspection found = inspect_as_it_would_run(files, arguments);
   if (arguments.json) {
     print_json(to_json(files.config, found));
     return 0;

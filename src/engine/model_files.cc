@@ -98,7 +98,8 @@ ModelFiles quantised(ModelFiles files, const ModelName& model) {
 }
 
 // Throws unless the model fits its device. A table that does not fit only makes it slower.
-void check_memory(const ModelFiles& files, const EngineOptions& options) {
+void check_memory(const ModelFiles& files, EngineOptions options) {
+  options.speculation.head_drafts = 0;  // it need not fit, and the load says if it is left out
   const Schedule schedule = prepare_schedule(files.config, files.tensors.get(), options);
   const Memory& memory = schedule.memory;
   if (memory.mapped == 0) return;
@@ -117,6 +118,23 @@ bool holds_description(const fs::path& stand_in) {
     return gguf::Container(stand_in).find("rope_freqs.weight") == nullptr;
   } catch (const Error&) {
     return false;  // its header may be longer than the part that was fetched
+  }
+}
+
+// Empty if it is no GGUF model. Of a large one on the hub, only the headers are fetched.
+std::optional<ModelFiles> describe_gguf(const ModelName& model) {
+  struct Enough {};
+  std::optional<ModelFiles> files;
+  try {
+    const auto file = gguf_path(model, [&](const fs::path& stand_in) {
+      if (!holds_description(stand_in)) return;
+      files = open_gguf(stand_in, model);  // which keeps it open once it is removed
+      throw Enough();
+    });
+    if (file) files = open_gguf(*file, model);
+    return files;
+  } catch (const Enough&) {
+    return files;
   }
 }
 
@@ -165,7 +183,7 @@ ModelFiles open_model(const ModelName& model, const EngineOptions& options) {
 }
 
 ModelFiles open_model_description(const ModelName& model) {
-  if (const auto file = gguf_path(model)) return quantised(open_gguf(*file, model), model);
+  if (auto files = describe_gguf(model)) return quantised(std::move(*files), model);
   const std::optional<fs::path> local = local_path(model.name);
   const fs::path path = local ? *local : fetch(model, HubFiles::kConfig);
   ModelFiles files{path, read_config(path, model.config_overrides)};

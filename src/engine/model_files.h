@@ -43,7 +43,7 @@ struct ModelFiles {
 ModelFiles open_model(const ModelName& model, const EngineOptions& options);
 
 // For a model that is only described: the config, and the tensors' headers of a local folder.
-// A GGUF file is its own config, so it is downloaded whole.
+// Of a large GGUF file on the hub it fetches only the start, so no tensor may be loaded from that.
 ModelFiles open_model_description(const ModelName& model);
 
 }  // namespace strait

@@ -11,6 +11,7 @@ from mock_hub import REPO, MockHub
 from random_models import RandomModel, random_tokens
 
 TOKENS = ",".join(map(str, random_tokens(40)))
+DUMMY = "--load-format", "dummy", "--max-model-len", 64
 
 
 @pytest.fixture(scope="module")
@@ -89,14 +90,18 @@ def test_a_large_model_that_does_not_fit_is_not_downloaded(strait, file, tmp_pat
     padded = second.read_bytes().ljust(25 << 20, b"\0")
     hub = MockHub({first.name: first.read_bytes(), second.name: padded})
     larger = {"X-Linked-Size": str(2**31)}
-    hub.spoil(f"HEAD .*{second.name}", lambda r: replace(r, headers=r.headers | larger), times=2)
+    hub.spoil(f"HEAD .*{second.name}", lambda r: replace(r, headers=r.headers | larger), times=6)
     monkeypatch.setenv("HF_ENDPOINT", hub.hub.url)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     sizes = "--max-model-len", 2**26, "--dtype", "float32"  # 800 GB of cache
     try:
         error = strait.error("generate", f"{REPO}:F32", "--prompt", "Hi", *sizes)
+        described = strait.json("inspect", f"{REPO}:F32", *sizes)
+        dummy = strait.json("score", f"{REPO}:F32", "--token-ids", TOKENS, *DUMMY)
     finally:
         hub.stop()
     assert "does not fit: it needs" in error
+    assert described["fits"] is False and described["memory"]["mapped"] > 0
+    assert dummy == strait.json("score", first, "--token-ids", TOKENS, *DUMMY)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]

@@ -7,7 +7,10 @@ import shutil
 
 import pytest
 import torch
+from byte_tokenizer import save_byte_tokenizer
 from cli_support import Strait
+from draft_heads import save_with_draft_head
+from mock_hub import REPO, MockHub
 from random_models import RandomModel, edit_json, random_tokens
 from safetensors.torch import load_file, save_file
 
@@ -98,6 +101,47 @@ def test_damage_is_named(strait, folder, case):
     assert cause in strait.error("score", folder, "--token-ids", TOKENS)
 
 
+def test_a_lost_file_of_the_table_is_named(strait, saved_model, tmp_path):
+    model = RandomModel("qwen4_exp", fused_experts=False, shard_size="100KB")
+    folder = shutil.copytree(saved_model(model), tmp_path / "model")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    lost = index["weight_map"][f"{TABLE}.shard_7.weight"]
+    (folder / lost).unlink()
+    assert f"{lost} is missing" in strait.error("score", folder, "--token-ids", TOKENS)
+
+
+def test_inspect_leaves_out_the_draft_head_that_a_run_does(strait, tmp_path):
+    folder = save_with_draft_head(RandomModel("qwen4_exp", {"vocab_size": 262}), tmp_path)
+    save_byte_tokenizer(folder)
+    command = "inspect", folder, "--device", "cpu", "--max-model-len", 64, "--json"
+    whole, headless = (
+        json.loads(strait.out(*command, *options)) for options in ([], ["--no-speculative"])
+    )
+    assert whole["memory"]["weights"] > headless["memory"]["weights"]
+
+    drop("mtp.fc_hidden")(folder)
+    out, notice = strait.both(*command)
+    assert json.loads(out)["memory"]["weights"] == headless["memory"]["weights"]
+    assert notice.count("left out") == 1 and "mtp.fc_hidden" in notice
+    assert notice == strait.both("generate", folder, "--raw", "--prompt", "a", "--max-tokens", 1)[1]
+
+
+def test_a_release_that_does_not_fit_is_not_downloaded(strait, shared_dir, tmp_path, monkeypatch):
+    config = json.loads((shared_dir / "configs" / "Qwen3.8-Flash-Next.json").read_text())
+    config["text_config"]["num_experts"] = 4096  # 2 TB
+    files = {"config.json": json.dumps(config).encode(), "tokenizer.json": b"{}"}
+    hub = MockHub(files | {"model.safetensors": b"weights"})
+    monkeypatch.setenv("HF_ENDPOINT", hub.hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    try:
+        code, _, error = strait.run("generate", REPO, "--prompt", "Hi", "--device", "cpu")
+    finally:
+        hub.stop()
+    assert code == 1 and "does not fit: it needs" in error
+    assert not [path for _, path, _ in hub.hub.requests if "safetensors" in path]
+
+
 def add_hollow_shard(folder, shape):
     """A thirteenth shard that no hash reaches, in a file that takes no room."""
     name, size = f"{TABLE}.shard_12.weight", 2 * math.prod(shape)
@@ -125,6 +169,13 @@ def test_a_table_larger_than_memory_runs_with_a_notice(strait, folder):
     assert described["fits"]
     assert described["memory"]["mapped"] > memory > described["memory"]["total"]
     assert "mapped from its files" in strait.out("inspect", folder)
+
+
+def test_inspect_leaves_out_a_draft_head_that_does_not_fit(strait, shared_dir):
+    command = "inspect", shared_dir / "configs" / "Qwen3.8-Flash-Next.json", "--device", "cpu"
+    out, notice = strait.both(*command, "--memory", 237, "--json")
+    assert json.loads(out)["fits"]
+    assert "left out, since with it the model does not fit" in notice
 
 
 def test_the_nvfp4_release_fits_an_h200_and_no_h100(strait, shared_dir, tmp_path):
