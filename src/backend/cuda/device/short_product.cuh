@@ -72,6 +72,7 @@ class Stager {
     const WeightView& weight = input.norm.weight;
     if (weight.data == nullptr) return;
     if (lane_id() < kCudaFewRows) input.partials()[0][lane_id()][warp] = 0;
+    __syncwarp();
     if (weight.dtype == DType::kBF16 && first_ < input.x.width)
       first_weights_ = __ldg(reinterpret_cast<const uint4*>(weight.data) + first_ / kPiece);
 #pragma unroll 1

@@ -288,6 +288,7 @@ __global__ void __launch_bounds__(kThreads, 2) read_kernel(const __grid_constant
           __float_as_uint(sum_of_warps(terms[row][threadIdx.x % 16]));
     }
   } else {
+    __syncthreads();  // other warps' copies go where stage_hidden() writes
     await_previous();
   }
   if (!mixes) return;
