@@ -8,7 +8,7 @@ namespace strait::cuda {
 // Row-major floats. F16 and F32 reach the tensor cores as sums of bf16 planes, which is exact.
 template <class T, int kPlaneCount>
 struct FloatLayout {
-  using Panel = RowMajor<sizeof(T) / sizeof(Act)>;
+  using Panel = RowMajor<std::is_same_v<T, float> ? 2 : 1>;
   using Source = Panel::Source;
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kColumns = kPanelWidth;

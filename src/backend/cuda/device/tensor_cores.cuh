@@ -114,7 +114,7 @@ STRAIT_DEVICE uint32_t transpose_block(uint32_t block) {
   return block;
 }
 
-#define STRAIT_FOUR(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+#define STRAIT_FOUR(x) "+f"((x)[0]), "+f"((x)[1]), "+f"((x)[2]), "+f"((x)[3])
 
 // One warp: sums[16, 8] += a[16, 16] b[16, 8], on bf16 or f16.
 template <class T = Act>

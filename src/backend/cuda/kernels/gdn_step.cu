@@ -188,7 +188,11 @@ class State {
   STRAIT_DEVICE void store(float* head) const {
 #pragma unroll
     for (int i = 0; i < 2 * kQuads; ++i) {
-      if (holds(i)) __stcs(reinterpret_cast<float4*>(head) + index_of(i), at_[i]);
+      if (!holds(i)) continue;
+      // __stcs, which clang's headers lack.
+      asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(head + 4 * index_of(i)),
+                   "f"(at_[i].x), "f"(at_[i].y), "f"(at_[i].z), "f"(at_[i].w)
+                   : "memory");
     }
   }
 
