@@ -1,7 +1,8 @@
 """Print the table of one Hopper GPU in docs/performance.md, each row beside its target.
 
-CONFIGS is a folder with the config.json of each model, under the names in ROWS. Weights are dummy
-ones, but for the start, which writes a checkpoint of 36 GB to the temporary folder.
+CONFIGS holds each model's config.json as Qwen3.6-35B-A3B.json, nvidia-Qwen3.6-35B-A3B-NVFP4.json,
+Qwen3.6-27B.json, Qwen3.5-0.8B.json and Qwen3.8-Flash-Next.json. Weights are dummy ones, but for the
+start, which writes a checkpoint of 36 GB to the temporary folder. It takes about five minutes.
 """
 
 import argparse
