@@ -29,6 +29,12 @@ int32_t checked_id(long long id) {
   return static_cast<int32_t>(id);
 }
 
+long long whole_id(const json& id) {
+  if (!id.is_number_integer())
+    fail("the tokenizer has an id that is no integer; download the model again");
+  return id;
+}
+
 std::string type_of(const json& step) { return step.at("type"); }
 
 // Fails if any of `options` is set to something that has an effect.
@@ -113,7 +119,7 @@ void read_post_processor(const json& stage, TokenizerSpec& spec) {
       }
       const std::string name = item.at("SpecialToken").at("id");
       for (const json& id : step->at("special_tokens").at(name).at("ids"))
-        side->push_back(checked_id(id));
+        side->push_back(checked_id(whole_id(id)));
     }
   }
 }
@@ -137,7 +143,7 @@ void read_added_tokens(const json& root, const json& config, TokenizerSpec& spec
     }
     known.special |= token.special;
   };
-  for (const json& entry : member(root, "added_tokens")) add(entry, entry.at("id"));
+  for (const json& entry : member(root, "added_tokens")) add(entry, whole_id(entry.at("id")));
   for (const auto& entry : member(config, "added_tokens_decoder").items()) {
     long long id = -1;
     std::from_chars(entry.key().data(), entry.key().data() + entry.key().size(), id);

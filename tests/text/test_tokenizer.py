@@ -139,6 +139,8 @@ def test_the_config_adds_tokens(driver, tmp_path, description):
         (["decoder", "type"], "WordPiece", '"WordPiece" is not supported'),
         (["added_tokens", 0, "lstrip"], True, '"lstrip" is not supported'),
         (["added_tokens", 0, "content"], 5, "malformed"),
+        (["added_tokens", 0, "id"], 1e300, "no integer"),
+        (["added_tokens", 0, "id"], 0.5, "no integer"),
         (["model", "vocab", "a"], 2**40, "outside 0 to"),
         (["model", "vocab", "a"], "one", "malformed vocabulary"),
         (["model", "vocab"], {}, "no vocabulary"),
