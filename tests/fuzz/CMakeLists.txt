@@ -1,0 +1,11 @@
+add_executable(fuzz file_targets.cc json_mutator.cc request_target.cc targets.cc text_targets.cc)
+target_include_directories(fuzz PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(fuzz PRIVATE strait_json_body strait_api strait_grammar strait_gguf)
+if(STRAIT_SANITIZE MATCHES fuzzer)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+  # Coverage of the harness would only distract the fuzzer.
+  target_compile_options(fuzz PRIVATE -fno-sanitize=fuzzer-no-link)
+else()
+  target_sources(fuzz PRIVATE replay.cc)
+  target_compile_options(fuzz PRIVATE -O0)
+endif()
