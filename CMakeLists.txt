@@ -6,6 +6,7 @@ option(STRAIT_CUDA "Build the CUDA back end" OFF)
 option(STRAIT_SERVER "Build strait serve and libstrait, which need xgrammar" ON)
 option(STRAIT_TESTS "Build the test programs" OFF)
 option(STRAIT_UNITY "Compile the sources of each library together" ON)
+set(STRAIT_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -20,6 +21,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(STRAIT_SANITIZE)
+  include(tools/sanitize.cmake)
+endif()
 
 if(STRAIT_BUNDLE)
   set(CMAKE_FIND_LIBRARY_SUFFIXES .a .so)  # src/bundle/CMakeLists.txt says why

@@ -5,9 +5,12 @@ strait_test(plan_test
 target_compile_definitions(plan_test PRIVATE STRAIT_SHARED_DIR="${PROJECT_SOURCE_DIR}/../shared")
 
 # A program of its own, since it replaces operator new and measures the whole process.
-strait_test(memory_test SOURCES memory_test.cc
-  LIBRARIES strait_backend strait_model strait_test_support)
+# A sanitizer does the first too, and spoils the second.
+if(NOT STRAIT_SANITIZE)
+  strait_test(memory_test SOURCES memory_test.cc
+    LIBRARIES strait_backend strait_model strait_test_support)
+  target_compile_options(memory_test PRIVATE -O0)
+endif()
 
 # Optimising these would take longer than running them.
 target_compile_options(plan_test PRIVATE -O0)
-target_compile_options(memory_test PRIVATE -O0)
