@@ -6,6 +6,7 @@
 #include "checkpoint/gguf/tensors.h"
 #include "checkpoint/gguf/tokenizer.h"
 #include "checkpoint/quantised/checkpoint.h"
+#include "checkpoint/quantised/recipe.h"
 #include "engine/sizing.h"
 #include "fuzz/targets.h"
 #include "text/tokenizer.h"
@@ -76,6 +77,11 @@ void open_gguf() {
     require(is_utf8(tokenizer.decode(tokenizer.encode("<s>abab é"))), "decoded text is UTF-8");
     return;
   }
+  // A model with rows as long as the largest blocks would be too large for a seed.
+  if (file->find("blocks.0") != nullptr) {
+    for (const auto& entry : file->tensors()) entry.second.floats();
+    return;
+  }
   const ModelConfig config = gguf::read_config(*file);
   const std::unique_ptr<TensorSource> tensors = gguf::open_tensors(file, config);
   record_plan(config, tensors.get(), {});
@@ -92,6 +98,11 @@ void safetensors_file(std::string_view input) {
 void quantised_modules(std::string_view input) {
   write_file("config.json", take_part(input));
   const ModelConfig config = read_config("config.json");
+  if (config.recipe) {
+    for (const char* name : {"lm_head.weight", "model.layers.1.mlp.down_proj.weight"}) {
+      config.recipe->apply(name, {DType::kBF16, {8, 256}});
+    }
+  }
   try {
     const Json header = Json::parse(take_part(input));
     write_file("input.safetensors", lay_out(header, input));

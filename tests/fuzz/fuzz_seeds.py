@@ -8,7 +8,7 @@ import numpy as np
 import quantised_writers as writers
 import torch
 from agent_support import MESSAGES, RESPONSES
-from gguf_files import Gguf, convert, tokenizer_keys
+from gguf_files import QUANTISED, Gguf, convert, random_blocks, tokenizer_keys
 from quantised_models import RELEASES
 from random_models import RandomModel
 from safetensors.torch import save
@@ -100,7 +100,11 @@ def gguf_seeds(folder):
         "tokenizer.ggml.add_eos_token": True,
         "tokenizer.chat_template": "{{ 1 }}",
     }
-    for file in [*files, Gguf(vocabulary, {"a": (np.zeros(1, np.float32), "F32")})]:
+    files.append(Gguf(vocabulary, {"a": (np.zeros(1, np.float32), "F32")}))
+    for kind in QUANTISED:
+        blocks = random_blocks(np.random.default_rng(0), kind, (2, 256))
+        files.append(Gguf({"general.architecture": "llama"}, {"blocks.0": (blocks, kind)}))
+    for file in files:
         path = file.write(folder / "whole.gguf")
         yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
 
