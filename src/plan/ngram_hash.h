@@ -9,8 +9,6 @@ namespace strait {
 // Which rows of an n-gram table a token gets: one for each head. The heads are shared out evenly
 // among the orders from 2 to order(), and each has its own run of the table.
 struct NgramHash {
-  static constexpr int kMaxOrder = 8;
-
   std::vector<int64_t> multipliers;  // for the token itself, the one before it, and so on
   std::vector<int64_t> head_sizes;
   std::vector<int64_t> head_offsets;
