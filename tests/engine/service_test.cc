@@ -10,6 +10,7 @@
 #include "base/refusal.h"
 #include "checkpoint/scratch_folder.h"
 #include "engine/small_models.h"
+#include "support/forwarding_backend.h"
 
 namespace strait::service_test {
 namespace {
@@ -19,25 +20,17 @@ using testing::ThrowsMessage;
 using Tokens = std::vector<int32_t>;
 
 // As on a GPU, a step that has gone wrong is noticed only when its result is awaited.
-class FailingBackend final : public Backend {
+class FailingBackend final : public ForwardingBackend {
  public:
   FailingBackend(std::unique_ptr<Backend> real, std::function<void()> before_result)
-      : real_(std::move(real)), before_result_(std::move(before_result)) {}
+      : ForwardingBackend(std::move(real)), before_result_(std::move(before_result)) {}
 
-  void submit(const Step& step) override { real_->submit(step); }
   const StepResult& collect() override {
     before_result_();
-    return real_->collect();
+    return ForwardingBackend::collect();
   }
-  std::vector<double> profile(const Step& step) override { return real_->profile(step); }
-  Ceilings measure_ceilings() override { return real_->measure_ceilings(); }
-  void read_arena(int64_t offset, std::span<std::byte> target) override {
-    real_->read_arena(offset, target);
-  }
-  void poison(bool cache_too) override { real_->poison(cache_too); }
 
  private:
-  std::unique_ptr<Backend> real_;
   std::function<void()> before_result_;
 };
 

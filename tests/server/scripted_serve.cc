@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "cli/batch.h"
 #include "cli/serve.h"
+#include "support/forwarding_backend.h"
 
 namespace strait {
 namespace {
@@ -25,10 +26,10 @@ constexpr int kWrongDraftPeriod = 11;
 constexpr int32_t kDeviceFailure = -1;
 constexpr int32_t kNanLogprob = -2;
 
-class ScriptedBackend final : public Backend {
+class ScriptedBackend final : public ForwardingBackend {
  public:
   ScriptedBackend(std::unique_ptr<Backend> real, std::string file)
-      : real_(std::move(real)), file_(std::move(file)) {}
+      : ForwardingBackend(std::move(real)), file_(std::move(file)) {}
 
   // For the CPU, which has one step in flight and so states every position.
   void submit(const Step& step) override {
@@ -47,11 +48,11 @@ class ScriptedBackend final : public Backend {
         }
       }
     }
-    real_->submit(step_);
+    ForwardingBackend::submit(step_);
   }
 
   const StepResult& collect() override {
-    result_ = real_->collect();
+    result_ = ForwardingBackend::collect();
     for (size_t index = 0; const Sequence& sequence : step_.sequences) {
       const int committed = sequence.rows - sequence.drafts;
       int32_t& accepted = result_.accepted[index++];
@@ -71,13 +72,6 @@ class ScriptedBackend final : public Backend {
     }
     return result_;
   }
-
-  std::vector<double> profile(const Step& step) override { return real_->profile(step); }
-  Ceilings measure_ceilings() override { return real_->measure_ceilings(); }
-  void read_arena(int64_t offset, std::span<std::byte> target) override {
-    real_->read_arena(offset, target);
-  }
-  void poison(bool cache_too) override { real_->poison(cache_too); }
 
  private:
   // A reply may change slots, and keeps these two.
@@ -115,7 +109,6 @@ class ScriptedBackend final : public Backend {
     return {std::istream_iterator<int32_t>(ids), {}};
   }
 
-  std::unique_ptr<Backend> real_;
   std::string file_;
   std::string serial_;
   size_t line_ = 0;
