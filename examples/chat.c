@@ -1,5 +1,5 @@
 // Streams the answer to one question.
-//   cc chat.c -o chat $(pkg-config --cflags --libs strait)
+//   cc chat.c -o chat $(pkg-config --cflags --libs strait) -Wl,-rpath,PREFIX/lib
 //   ./chat HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" [FLAG...]
 
 #include <stdio.h>
