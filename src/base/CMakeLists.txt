@@ -1,4 +1,4 @@
-add_library(strait_base STATIC coded_row.cc dtype.cc lib_folder.cc)
+add_library(strait_base STATIC coded_row.cc dtype.cc format_bytes.cc lib_folder.cc)
 target_include_directories(strait_base PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(strait_base PUBLIC fmt::fmt PRIVATE ${CMAKE_DL_LIBS})
 

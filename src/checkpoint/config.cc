@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/config_overrides.h"
 #include "checkpoint/family.h"
 #include "checkpoint/json_object.h"
 #include "checkpoint/quantised/read_recipe.h"
-#include "checkpoint/quote.h"
 #include "checkpoint/streams_config.h"
 
 namespace strait {

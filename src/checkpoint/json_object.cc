@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/input_file.h"
-#include "checkpoint/quote.h"
 
 namespace strait {
 namespace {

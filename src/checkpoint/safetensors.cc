@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/json_object.h"
-#include "checkpoint/quote.h"
 
 namespace strait {
 namespace {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/format_bytes.h"
 #include "cli/console.h"
 #include "cli/report.h"
 #include "engine/sizing.h"

@@ -17,7 +17,7 @@
 #include <system_error>
 
 #include "base/error.h"
-#include "engine/sizing.h"
+#include "base/format_bytes.h"
 #include "text/unicode.h"
 
 namespace strait {

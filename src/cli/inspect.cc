@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "base/error.h"
+#include "base/format_bytes.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/report.h"

@@ -10,9 +10,9 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/format_bytes.h"
 #include "base/lib_folder.h"
 #include "cli/console.h"
-#include "engine/sizing.h"
 
 namespace strait {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "base/format_bytes.h"
 #include "cli/console.h"
 #include "engine/service.h"
 #include "text/grammar/factory.h"

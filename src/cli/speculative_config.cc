@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "cli/console.h"
 
 namespace strait {

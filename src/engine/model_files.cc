@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "base/error.h"
+#include "base/format_bytes.h"
 #include "checkpoint/gguf/config.h"
 #include "checkpoint/gguf/tensors.h"
 #include "checkpoint/hub/hub.h"

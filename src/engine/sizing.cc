@@ -3,13 +3,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 
 #include "backend/backend.h"
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
+#include "base/format_bytes.h"
 #include "engine/prefix_tree.h"
 #include "model/model.h"
 
@@ -333,15 +333,6 @@ std::vector<std::string> describe_cuts(const Schedule& schedule, int model_conte
 bool is_recurrent(const Plan& plan) {
   const ValueId progress = std::get<op::Embed>(plan.ops.front()).progress;
   return slot_bytes(plan) > plan.values[progress].row_bytes();
-}
-
-std::string format_bytes(int64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};
-  double amount = static_cast<double>(bytes) / 1024;
-  size_t unit = 0;
-  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
-  return fmt::format("{:.{}f} {}", amount, amount < 10 ? 2 : 1, kUnits[unit]);
 }
 
 }  // namespace strait

@@ -80,7 +80,4 @@ std::vector<std::string> describe_cuts(const Schedule& schedule, int model_conte
 // Whether the model has a state that cannot be wound back.
 bool is_recurrent(const Plan& plan);
 
-// Such as "1.41 GiB".
-std::string format_bytes(int64_t bytes);
-
 }  // namespace strait

@@ -5,10 +5,10 @@
 #include <random>
 #include <utility>
 
+#include "base/quote.h"
 #include "base/refusal.h"
 #include "checkpoint/gguf/container.h"
 #include "checkpoint/gguf/tokenizer.h"
-#include "checkpoint/quote.h"
 #include "engine/sampling_choice.h"
 
 namespace strait {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "base/random.h"
 #include "checkpoint/quantised/recipe.h"
-#include "checkpoint/quote.h"
 #include "model/weights.h"
 
 namespace strait {

@@ -8,8 +8,8 @@
 
 #include "base/coded_row.h"
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/quantised/recipe.h"
-#include "checkpoint/quote.h"
 #include "checkpoint/tensor_name.h"
 
 namespace strait {

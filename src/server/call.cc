@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "server/json_body.h"
 #include "server/page/chat_page.h"
 #include "server/refusals.h"

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 
 namespace strait::server {
 namespace {

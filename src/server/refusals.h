@@ -2,8 +2,8 @@
 
 #include <new>
 
+#include "base/quote.h"
 #include "base/refusal.h"
-#include "checkpoint/quote.h"
 
 namespace strait::server {
 

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "base/error.h"
+#include "base/format_bytes.h"
 #include "engine/prefix_tree.h"
 #include "model/model.h"
 #include "support/real_models.h"

@@ -3,8 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "base/quote.h"
 #include "checkpoint/family.h"
-#include "checkpoint/quote.h"
 
 namespace strait::gguf {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "base/quote.h"
 #include "checkpoint/gguf/split_name.h"
-#include "checkpoint/quote.h"
 
 namespace strait::gguf {
 namespace {

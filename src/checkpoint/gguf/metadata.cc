@@ -3,7 +3,7 @@
 #include <array>
 #include <type_traits>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 
 namespace strait::gguf {
 namespace {

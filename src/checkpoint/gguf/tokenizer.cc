@@ -1,6 +1,6 @@
 #include "checkpoint/gguf/tokenizer.h"
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 
 namespace strait::gguf {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "base/quote.h"
 #include "checkpoint/mapped_rows.h"
-#include "checkpoint/quote.h"
 
 namespace strait::gguf {
 namespace {

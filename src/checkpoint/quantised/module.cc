@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 
 namespace strait {
 namespace {

@@ -5,9 +5,9 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/quantised/band_cache.h"
 #include "checkpoint/quantised/module.h"
-#include "checkpoint/quote.h"
 #include "checkpoint/tensor_name.h"
 
 namespace strait {

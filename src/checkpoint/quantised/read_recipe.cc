@@ -4,8 +4,8 @@
 #include <functional>
 
 #include "base/error.h"
+#include "base/quote.h"
 #include "checkpoint/quantised/recipe.h"
-#include "checkpoint/quote.h"
 #include "checkpoint/tensor_name.h"
 
 namespace strait {

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "base/error.h"
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "checkpoint/tensor_name.h"
 
 namespace strait {

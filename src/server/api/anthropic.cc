@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "engine/text_model.h"
 #include "server/api/anthropic_writer.h"
 #include "server/api/common_fields.h"

@@ -8,7 +8,7 @@
 #include <cmath>
 #include <utility>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 
 namespace strait::server {
 namespace {

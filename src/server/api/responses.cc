@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "server/api/common_fields.h"
 #include "server/api/history.h"
 #include "server/api/json_writer.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/quote.h"
+#include "base/quote.h"
 #include "server/api/history.h"
 
 namespace strait::server {
