@@ -175,10 +175,12 @@ class KernelChooser {
     add_tile(result, "sums", kBlockRows * kSumStride);
   }
 
-  // A buffer for each thread, on cache lines of its own.
+  // A buffer for each thread. Hardware prefetchers run far past the end of one, and would take the
+  // next from its owner, which costs a third of a prefill where the cores share no cache.
   void add_tile(ValueId result, std::string_view name, int64_t floats) {
+    constexpr int64_t kTileGapFloats = 8192;
     add_floats(result, name, WideReason::kThreadTile,
-               options_.threads * round_up<int64_t>(floats, 16));
+               options_.threads * (round_up<int64_t>(floats, 16) + kTileGapFloats));
   }
 
   void add_floats(ValueId result, std::string_view name, WideReason reason, int64_t size) {
