@@ -94,7 +94,6 @@ class Attention {
     return {.weights = panel,
             .strip_bytes = kStripWidth * Layout::kTerms * sizeof(Cached),
             .term_bytes = width * static_cast<int>(sizeof(Cached)),
-            .columns = kPanelWidth,
             .upcoming = (upcoming - panel) * static_cast<int64_t>(sizeof(Cached))};
   }
 

@@ -18,7 +18,7 @@ double median_seconds(Pool& pool, int tasks, const Body& body) {
 
 inline double read_rate(Pool& pool, std::span<const std::byte> memory) {
   constexpr size_t kMostBytes = size_t{1} << 30;
-  constexpr size_t kStreams = 4;  // one alone would not keep a core's prefetchers busy
+  constexpr size_t kStreams = 2;  // one alone would not keep a core's prefetchers busy
   constexpr int kLead = 2048;
   const int tasks = 16 * pool.threads();
   const size_t lines = std::min(memory.size(), kMostBytes) / kLineBytes / tasks / kStreams;
@@ -49,11 +49,14 @@ double multiply_rate(Pool& pool) {
     HWY_ALIGN const typename Layout::Operand operands[kTileRows * kOperandStride] = {};
     HWY_ALIGN float sums[kTileRows * kPanelWidth] = {};
     constexpr int kTermBytes = kStripWidth * sizeof(panel[0]);
-    const Tile tile{panel,      kDepth * kTermBytes,
-                    kTermBytes, kPanelWidth,
-                    kDepth,     operands,
-                    sums,       kPanelWidth,
-                    true,       0};
+    const Tile tile{.weights = panel,
+                    .strip_bytes = kDepth * kTermBytes,
+                    .term_bytes = kTermBytes,
+                    .depth = kDepth,
+                    .operands = operands,
+                    .sums = sums,
+                    .sum_stride = kPanelWidth,
+                    .resume = true};
     for (int repeat = 0; repeat < 2 * kRepeats; ++repeat) multiply_rows<Layout>(tile, kTileRows);
     hwy::PreventElision(sums[0]);
   });

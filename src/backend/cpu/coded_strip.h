@@ -10,7 +10,6 @@ namespace strait::cpu {
 
 // A quad is four terms of each of a strip's rows, a byte each: the operand of a dot product.
 inline constexpr int kQuadBytes = 4 * kStripWidth;
-inline constexpr int kPanelStrips = kPanelWidth / kStripWidth;
 inline constexpr int kStepQuads = kStepTerms / 4;
 
 // Where things lie in a strip of a quantised matrix. It has the bytes of kStripWidth packed rows,

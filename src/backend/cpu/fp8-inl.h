@@ -40,7 +40,8 @@ using WidenedFp8 =
 inline constexpr int kFp8Terms = layout_of(Format::kFp8Block).block;
 inline constexpr int kFp8Bytes = kFp8Terms * kStripWidth;
 
-using Fp8Prefetcher = StreamPrefetcher<kStreams * kQuadBytes>;
+inline constexpr int kFp8LinesAtOnce = 4;
+using Fp8Prefetcher = StreamPrefetcher<kFp8LinesAtOnce * kQuadBytes>;
 
 HWY_INLINE Vector fp8_scales(const std::byte* block, int row) {
   return hn::Mul(load(reinterpret_cast<const float*>(block) + row), splat(kFp8Shortfall));
@@ -58,7 +59,7 @@ HWY_INLINE void add_fp8_block(const F16* halves, const float* x, const std::byte
   for (int64_t first = 0; first < kFp8Bytes;) {
     prefetcher.advance();
     HWY_UNROLL(4)
-    for (int line = 0; line < kStreams; ++line, first += kQuadBytes, x += 4) {
+    for (int line = 0; line < kFp8LinesAtOnce; ++line, first += kQuadBytes, x += 4) {
       widen_fp8_line(next_codes + first, next_halves + first);
       HWY_UNROLL(4)
       for (int term = 0; term < 4; ++term) {
@@ -88,8 +89,8 @@ HWY_NOINLINE inline void multiply_fp8_row(const Strips& strips, const float* ope
   auto* halves = reinterpret_cast<F16*>(buffer);
   F16* next_halves = halves + kFp8Bytes;
   std::fill_n(sums, strips.count * kStripWidth, 0.0F);
-  for (int first = 0; first < strips.count; first += kStreams) {
-    const Streams streams(strips, first);
+  for (int first = 0; first < strips.count; first += kPanelStrips) {
+    const Streams streams{strips[first], strips[first + 1]};
     for (int i = 0; i < kFp8Bytes; i += kQuadBytes)
       widen_fp8_line(streams[0] + first_codes + i, halves + i);
     for (int block = 0; block < blocks; ++block) {
@@ -97,9 +98,9 @@ HWY_NOINLINE inline void multiply_fp8_row(const Strips& strips, const float* ope
       const int term = block * kFp8Terms;
       const float* x = operands + term / kBlockDepth * kOperandStride + term % kBlockDepth;
       Fp8Prefetcher prefetcher(streams, codes + code_stride + kPackedLead);
-      for (int i = 0; i < streams.count; ++i) {
+      for (int i = 0; i < kPanelStrips; ++i) {
         // After the last block nothing comes, and some other is widened in vain.
-        const std::byte* next = i + 1 < streams.count
+        const std::byte* next = i + 1 < kPanelStrips
                                     ? streams[i + 1] + codes
                                     : streams[0] + codes + (block + 1 < blocks ? code_stride : 0);
         add_fp8_block(halves, x, streams[i] + block * scale_stride, next, next_halves, prefetcher,
@@ -135,7 +136,6 @@ void multiply_fp8(Format format, int first_term, const Tile& tile, int rows, flo
     multiply_rows<Layout>({.weights = halves,
                            .strip_bytes = kFp8Bytes * sizeof(Half),
                            .term_bytes = kStripWidth * sizeof(Half),
-                           .columns = kPanelWidth,
                            .depth = depth,
                            .operands = static_cast<const Layout::Operand*>(tile.operands) + term,
                            .sums = buffer,

@@ -201,7 +201,6 @@ class BlockSelection {
       multiplier_.multiply({.weights = low.terms(term),
                             .strip_bytes = (high.data - low.data) * kBytes,
                             .term_bytes = low.width * kBytes,
-                            .columns = kPanelWidth,
                             .depth = std::min(kBlockDepth, low.depth() - term),
                             .operands = operands,
                             .sums = sums_[thread],

@@ -42,7 +42,9 @@ class PackedStep {
   static constexpr bool kCentred = kHasVnni && kZero != 0;
   static constexpr int kLift = kCentred ? kCentre - kZero : 0;
   static constexpr DotKind kTileKind{kKind.groups, kKind.quads, kKind.run,
-                                     kCentred ? Zero::kCentred : kKind.zero};
+                                     kCentred ? Zero::kCentred : kKind.zero,
+                                     input_block(kFormat) < kStepTerms};
+  static_assert(!kTileKind.halves_input || kLayout.group == 0);
 
   HWY_INLINE PackedStep(const std::byte* strip, int step)
       : strip_(strip),

@@ -27,6 +27,7 @@ struct DotKind {
   int quads;   // of a group: the terms that share a scale
   int run;     // how many quads' pairs can be added in 16 bits, if pairs are what is summed
   Zero zero;
+  bool halves_input = false;  // the input has a scale for each group, and the weights do not
 
   constexpr bool is_signed() const { return zero == Zero::kSigned; }
 };

@@ -74,7 +74,7 @@ HWY_NOINLINE void multiply_streams(Streams streams, int steps, const Int8Row* HW
     StreamPrefetcher<ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
         streams, Step::kPlaces.step_at(first) + kLead);
     HWY_UNROLL(1)
-    for (int strip = 0; strip < streams.count; ++strip) {
+    for (int strip = 0; strip < kPanelStrips; ++strip) {
       Scaling totals[kRows][kStripVectors];
       Step step(streams[strip], first);
       HWY_UNROLL(1)
@@ -104,13 +104,13 @@ HWY_NOINLINE inline void multiply_packed(const IntegerProduct& product, StreamKe
   for (size_t row = 0; row < product.rows.size(); ++row) {
     std::fill_n(product.sums + row * kSumStride, product.strips.count * kStripWidth, 0.0F);
   }
-  for (int first = 0; first < product.strips.count; first += kStreams) {
-    kernel({product.strips, first}, product.steps(), product.rows.data(),
+  for (int first = 0; first < product.strips.count; first += kPanelStrips) {
+    kernel({product.strips[first], product.strips[first + 1]}, product.steps(), product.rows.data(),
            product.sums + first * kStripWidth);
   }
 }
 
-inline constexpr int kIntegerTileRows = kLanes == 16 ? 6 : 4;
+inline constexpr int kIntegerTileRows = kLanes == 16 ? 5 : 4;
 inline constexpr int kTileStrips = kLanes == 16 ? 2 : 1;
 inline constexpr int kTileVectors = kTileStrips * kStripVectors;
 
@@ -168,6 +168,8 @@ void multiply_integer_tile(const IntegerTile& tile) {
       }
     }
     upcoming += tile.upcoming_bytes;
+    // The groups of a step share either the weights' scale or the input's, which then comes last.
+    Vector scaled[kRows][kTileVectors];
     HWY_UNROLL(2)
     for (int group = 0; group < kKind.groups; ++group) {
       Ints dots[kRows][kTileVectors];
@@ -180,8 +182,11 @@ void multiply_integer_tile(const IntegerTile& tile) {
           Vector& sum = sums[row][v];
           if (kKind.zero == Zero::kOffset)
             sum = hn::MulAdd(weights.offset, input.sum<kKind>(group, row), sum);
-          sum = hn::MulAdd(as_floats(dots[row][v]), hn::Mul(weights.scale, input.scale(group, row)),
-                           sum);
+          const Vector own = kKind.halves_input ? input.scale(group, row) : weights.scale;
+          const Vector shared = kKind.halves_input ? weights.scale : input.scale(0, row);
+          const Vector dot = as_floats(dots[row][v]);
+          scaled[row][v] = group == 0 ? hn::Mul(dot, own) : hn::MulAdd(dot, own, scaled[row][v]);
+          if (group + 1 == kKind.groups) sum = hn::MulAdd(scaled[row][v], shared, sum);
         }
       }
     }

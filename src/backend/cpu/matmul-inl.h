@@ -2,7 +2,7 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
-inline constexpr int kStreamLead = 768;  // bytes
+inline constexpr int kStreamLead = 3072;  // bytes
 
 // Rows that one matrix multiplies together: entries first to first + rows of Product::order.
 struct Block {
@@ -138,20 +138,17 @@ class ProductTask {
       return multiply_quantised({matrix, block_.group, first_strip, columns / kStripWidth}, first,
                                 end, sums);
     }
-    // A single row waits on memory alone, and four streams are faster than two.
-    const int widest = block_.rows == 1 ? 2 * kPanelWidth : kPanelWidth;
-    for (int column = 0; column < columns; column += widest) {
+    for (int column = 0; column < columns; column += kPanelWidth) {
       const std::byte* weights = matrix.strip(block_.group, first_strip + column / kStripWidth);
       const auto* operands = reinterpret_cast<const std::byte*>(operands_);
       for (int term = first; term < end; term += kBlockDepth) {
         // One tile prefetches just ahead of itself; several fetch all that the next ones need.
-        const int next = term + kBlockDepth < end ? term + kBlockDepth : 2 * matrix.depth + first;
+        const int next = term + kBlockDepth < end ? term + kBlockDepth : matrix.depth + first;
         const int upcoming =
             block_.rows > kTileRows ? (next - term) * matrix.term_bytes : kStreamLead;
         multiplier_.multiply({.weights = weights + term * matrix.term_bytes,
-                              .strip_bytes = matrix.strip_bytes(),
+                              .strip_bytes = matrix.stream_bytes(),
                               .term_bytes = matrix.term_bytes,
-                              .columns = std::min(widest, columns - column),
                               .depth = std::min(kBlockDepth, end - term),
                               .operands = operands,
                               .sums = sums + column,
@@ -227,11 +224,8 @@ void multiply(const Context& context, const Launch& launch, const Product<T>& pr
   const bool short_streams = product.gated && product.matrix.format != Format::kFloat;
   const int wanted_tasks = context.pool.threads() * (staged_once && !short_streams ? 16 : 4);
   const int panels = ceil_div(product.columns(), kPanelWidth);
-  // Panels go in pairs, for a single row's sake, unless that would leave threads without work.
-  const int pairs =
-      std::clamp(panels * blocks / wanted_tasks / 2, 1, kTaskPanels / (product.gated ? 4 : 2));
-  const bool scarce = panels * blocks < 4 * context.pool.threads();
-  const int task_columns = (scarce ? 1 : 2 * pairs) * kPanelWidth;
+  const int task_columns = kPanelWidth * std::clamp(panels * blocks / wanted_tasks, 1,
+                                                    kTaskPanels / (product.gated ? 2 : 1));
   const int ranges = ceil_div(product.columns(), task_columns);
 
   // The last float of a thread's operands is padding, and notes which block they hold.

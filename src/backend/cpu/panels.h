@@ -10,12 +10,8 @@ namespace strait::cpu {
 
 // A strip holds a few rows of a matrix term by term, so that one vector load feeds many columns of
 // a product. A panel is two strips; reading them side by side gives a core two streams from memory.
-inline constexpr int kStripWidth = kPanelWidth / 2;
-
-// A quantised strip is too short for the hardware's prefetchers to get up to speed on. So strips
-// are dealt out to this many parts of their group's memory, and neighbours that are read side by
-// side form long streams.
-inline constexpr int kStreams = 4;
+inline constexpr int kPanelStrips = 2;
+inline constexpr int kStripWidth = kPanelWidth / kPanelStrips;
 
 // BF16 keeps two terms of a row together, as dot-product instructions take them.
 constexpr int terms_together(DType dtype) { return dtype == DType::kBF16 ? 2 : 1; }
@@ -42,12 +38,13 @@ struct PackedMatrix {
                                         : int64_t{depth} * term_bytes) {}
 
   int64_t strip_bytes() const { return strip_bytes_; }
+
+  // A strip is too short for the hardware's prefetchers to get up to speed on. So a group has all
+  // its panels' first strips and then the second ones, which makes two long streams.
+  int64_t stream_bytes() const { return strips / kPanelStrips * strip_bytes_; }
   std::byte* strip(int64_t group, int index) const {
-    if (format != Format::kFloat) {
-      const int stream = index % kStreams;
-      index = stream * (strips / kStreams) + std::min(stream, strips % kStreams) + index / kStreams;
-    }
-    return data + (group * strips + index) * strip_bytes();
+    return data + (group * kPanelStrips + index % kPanelStrips) * stream_bytes() +
+           index / kPanelStrips * strip_bytes_;
   }
 
   std::byte* data;

@@ -31,8 +31,7 @@ HWY_NOINLINE void multiply_staged(const Strips& strips, int first, int end, int 
     for (int term = first; term < end; term += kBlockDepth) {
       multiply(format, term,
                {.weights = strips[strip],
-                .strip_bytes = strips[strip + 1] - strips[strip],
-                .columns = kPanelWidth,
+                .strip_bytes = strips.matrix.stream_bytes(),
                 .depth = std::min(kBlockDepth, end - term),
                 .operands = static_cast<const std::byte*>(operands) +
                             (term - first) / kBlockDepth * rows * kOperandStride * operand_bytes,

@@ -122,7 +122,6 @@ struct Tile {
   const void* weights;
   int64_t strip_bytes;  // from one strip to the next
   int term_bytes;       // from one term to the next, on average
-  int columns;          // one panel, or for a single row two
   int depth;            // terms; whole steps, and at most kBlockDepth
   const void* operands;
   float* sums;
@@ -146,7 +145,7 @@ void multiply_tile(const Tile& tile, int prefetch_stride) {
   const int64_t strip_stride = tile.strip_bytes / int64_t{sizeof(Element)};
   const int64_t pitch = tile.term_bytes * Layout::kTerms / sizeof(Element);
   const int64_t sum_stride = tile.sum_stride;
-  for (int strip = 0; strip * kStripWidth < tile.columns; strip += kStrips) {
+  for (int strip = 0; strip < kPanelStrips; strip += kStrips) {
     float* const target = tile.sums + strip * kStripWidth;
     Vector sums[kRows][kVectors];
     HWY_UNROLL(8)
@@ -184,9 +183,6 @@ void multiply_rows(Tile tile, int rows) {
     return std::array{multiply_tile<Layout, kIndex + 1>...};
   }(std::make_integer_sequence<int, kTileRows>());
   const int step_bytes = tile.term_bytes * Layout::kTerms;
-  if (tile.columns > kPanelWidth) {
-    return multiply_tile<Layout, 1, 2 * kPanelWidth / kLanes>(tile, step_bytes);
-  }
   const int stride = ceil_div(step_bytes, ceil_div(rows, kTileRows));
   for (int left = rows; left > 0; left -= kTileRows) {
     const int count = std::min(left, kTileRows);
