@@ -321,9 +321,16 @@ def test_tls_through_a_proxy_with_a_password(client, tmp_path):
     client.env["HTTPS_PROXY"] = proxy.url.replace("//", "//me:p%40ss@")
     assert "certificate of 127.0.0.1 is not trusted" in client.error()
 
-    client.env["SSL_CERT_FILE"] = str(pem)
+    client.env["SSL_CERT_FILE"] = str(tmp_path / "absent.pem")
+    assert "absent.pem; correct SSL_CERT_FILE" in client.error()
+    del client.env["SSL_CERT_FILE"]
+    subject = subprocess.check_output([openssl, "x509", "-hash", "-noout", "-in", pem], text=True)
+    (tmp_path / f"{subject.strip()}.0").symlink_to(pem)
+    client.env["SSL_CERT_DIR"] = str(tmp_path)
     hub.spoil("GET /api", answer(302, {"Location": proxy.url}))
     assert "unencrypted" in client.error()
+    del client.env["SSL_CERT_DIR"]
+    client.env["SSL_CERT_FILE"] = str(pem)
     assert contents(client.fetch()) == TEXT_FILES
     hub.stop()
     proxy.stop()

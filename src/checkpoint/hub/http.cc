@@ -31,14 +31,23 @@ class SigpipeIgnored {
   sigset_t previous_;
 };
 
-// OpenSSL's own default is a folder of the environment that it was built for, which an installed
-// Strait does not have.
-void trust_system_authorities(httplib::Client& client) {
-  if (!first_variable({"SSL_CERT_FILE", "SSL_CERT_DIR"}).empty()) return;
+std::string bundle_of_authorities() {
+  if (std::string named = first_variable({"SSL_CERT_FILE"}); !named.empty()) return named;
   for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
                            "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
-    if (access(file, R_OK) == 0) return client.set_ca_cert_path(file);
+    if (access(file, R_OK) == 0) return file;
   }
+  return "";
+}
+
+// OpenSSL's own defaults lie in the environment that it was built for. On another machine anyone
+// may own that path, so httplib always gets one of ours.
+void trust_system_authorities(httplib::Client& client) {
+  if (client.tls_context() == nullptr) return;
+  client.set_ca_cert_path(bundle_of_authorities(),
+                          "/etc/ssl/certs");  // the folder without a bundle
+  if (const std::string folder = first_variable({"SSL_CERT_DIR"}); !folder.empty())
+    httplib::tls::load_ca_dir(client.tls_context(), folder.c_str());
 }
 
 std::shared_ptr<httplib::Client> make_client(const Url& url) {
@@ -74,6 +83,9 @@ HttpReply to_reply(const httplib::Response& response) {
         "the certificate of {} is not trusted; install the package ca-certificates, or name your "
         "network's authority in SSL_CERT_FILE",
         url.host);
+  }
+  if (error == httplib::Error::SSLLoadingCerts) {
+    fail("cannot read certificates from {}; correct SSL_CERT_FILE", bundle_of_authorities());
   }
   if (error == httplib::Error::InvalidHeaders) {
     fail("the Hugging Face token holds a control character; correct HF_TOKEN");
