@@ -230,8 +230,7 @@ HWY_NOINLINE inline void multiply_unpacked(const IntegerProduct& product, Unpack
       IntegerTile tile{slab, first, steps, product.rows.data(), product.sums + strip * kStripWidth};
       for (int i = 0; i < kTileStrips; ++i) {
         const std::byte* weights = product.strips[strip + i];
-        const std::byte* next = first + steps < depth ? weights + (first + steps) * step_bytes
-                                                      : product.strips[strip + kTileStrips + i];
+        const std::byte* next = weights + (first + steps) * step_bytes + kPackedLead;
         tile.upcoming[i] = unpacker(weights, first, steps, slab + i, kTileStrips, next,
                                     kUnpackingRows * row_share);
       }
