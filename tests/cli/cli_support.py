@@ -8,6 +8,7 @@ import re
 import select
 import subprocess
 import termios
+from pathlib import Path
 
 from byte_tokenizer import END_OF_TEXT, save_byte_tokenizer
 from random_models import RandomModel
@@ -93,6 +94,11 @@ class Terminal:
             self.unread += os.read(self.screen, 4096)
         seen, self.unread = self.unread[: match.end()], self.unread[match.end() :]
         return seen.decode(errors="replace")
+
+    def until_reading(self):
+        """The editor sees Ctrl-C only while it waits for a key, and not while it echoes one."""
+        while Path(f"/proc/{self.process.pid}/stat").read_text().split()[2] != "S":
+            select.select([], [], [], 0.01)
 
     def until_prompt(self):
         seen = self.until(r"\x1b\[\?2004h.*?> ")

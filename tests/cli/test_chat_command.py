@@ -28,6 +28,7 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat(strait, smollm2):
 
         terminal.type("never sent")
         terminal.until("never sent")
+        terminal.until_reading()
         terminal.type("\x03")
         terminal.until_prompt()
 
