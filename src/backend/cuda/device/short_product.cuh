@@ -80,9 +80,10 @@ class Stager {
       prefetch_line(weight.data + i * size_of(weight.dtype));
   }
 
-  // Calls wait() first. rework(bits, row, column) gives what to take in place of each piece.
-  template <class Layout, bool kMayNorm = true, class Wait, class Rework>
-  STRAIT_DEVICE void run(bool stores_normed, Wait wait, Rework rework) const {
+  // Calls wait() first. The first block also writes the norm's result out.
+  template <class Layout, bool kMayNorm = true, class Wait>
+  STRAIT_DEVICE void run(Wait wait) const {
+    const bool stores_normed = blockIdx.x == 0;
     const Staging staging = input_.staging();
     const NormView& norm = input_.norm;
     const bool has_norm = kMayNorm && norm.weight.data != nullptr;
@@ -93,7 +94,6 @@ class Stager {
 
     float sum = 0;
     staging.for_each_piece(source_, first_, step_, [&](int i, uint4 bits) {
-      if (i < staging.width) bits = rework(bits, row_, i);
       if (!has_norm) return staging.put<Layout>(row_, i, bits);
       if (i < staging.padded()) staging.piece(row_, i) = bits;
       sum += Piece(bits).sum_of_squares();
@@ -121,11 +121,6 @@ class Stager {
       }
     }
     __syncthreads();
-  }
-
-  template <class Layout, bool kMayNorm = true, class Wait>
-  STRAIT_DEVICE void run(Wait wait) const {
-    run<Layout, kMayNorm>(blockIdx.x == 0, wait, [](uint4 bits, int, int) { return bits; });
   }
 
  private:

@@ -3,6 +3,7 @@
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/device/short_product.cuh"
 #include "backend/cuda/kernels/kernels.h"
+
 namespace strait::cuda {
 namespace {
 
