@@ -8,7 +8,8 @@ import numpy as np
 import quantised_writers as writers
 import torch
 from agent_support import MESSAGES, RESPONSES
-from gguf_files import QUANTISED, Gguf, convert, random_blocks, tokenizer_keys
+from gguf_blocks import QUANTISED, random_blocks
+from gguf_files import Gguf, convert, tokenizer_keys
 from quantised_models import RELEASES
 from random_models import RandomModel
 from safetensors.torch import save

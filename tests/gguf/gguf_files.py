@@ -9,70 +9,11 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
+from gguf_blocks import QUANTISED, random_blocks
+from gguf_names import config_keys, stored_name
 from safetensors.torch import load_file, save_file
 
 FLOATS = ["F32", "F16", "BF16"]
-
-# Where a block has its F16 scales and offsets.
-_HALVES = {
-    **{name: [0] for name in ["Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS"]},
-    **{name: [0, 2] for name in ["Q4_1", "Q5_1", "Q4_K", "Q5_K"]},
-    **{"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": [], "NVFP4": []},
-}
-QUANTISED = list(_HALVES)
-
-_MODULES = {
-    "embed_tokens": "token_embd",
-    "norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
-    **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
-    **{f"mlp.{part}_proj": f"ffn_{part}" for part in ["gate", "up", "down"]},
-    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ["gate", "up", "down"]},
-    "mlp.gate": "ffn_gate_inp",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
-    "mlp.experts.down_proj": "ffn_down_exps.weight",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.in_proj_qkvz": "ssm_in",
-    "linear_attn.in_proj_ba": "ssm_ba",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
-    **{
-        f"{site}.{module}": f"{stored_site}_{stored}"
-        for site, stored_site in {
-            "attn_hyper_connection": "hc_attn",
-            "mlp_hyper_connection": "hc_ffn",
-            "hyper_connection_mixer": "output_hc",
-        }.items()
-        for module, stored in {
-            "hc_norm": "norm",
-            "input_mix_weight_down": "down",
-            "input_mix_weight_up": "up",
-            "block_inject_weight": "inject",
-        }.items()
-    },
-    "self_attn.indexer.index_qk_proj": "indexer.qk_proj",
-    **{f"self_attn.indexer.{part}_layernorm": f"indexer.{part}_norm" for part in "qk"},
-    **{f"ple.{part}_proj": f"ple_{part}" for part in ["key", "value"]},
-    **{f"ple.{part}": f"ple_{part}" for part in ["norm_key", "norm_query", "norm_conv", "conv1d"]},
-}
-_DRAFT_MODULES = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head_norm",
-}
-TABLE = "per_layer_token_embd.weight"
 
 # The n-gram hash's tensors become keys.
 _CONSTANTS = {
@@ -80,25 +21,6 @@ _CONSTANTS = {
     "ngram_heads_offsets": "*.ple.head_offsets",
     "ngram_heads_vocab_sizes": "*.ple.head_vocab_sizes",
 }
-
-
-def random_blocks(rng, kind, shape, deviation=1.0):
-    """Rows of blocks with every bit random but for their wide scales, which give the deviation."""
-    weights, size = gguf.GGML_QUANT_SIZES[Type[kind]]
-    blocks = rng.integers(0, 256, (math.prod(shape) // weights, size), np.uint8)
-    if kind == "MXFP4":
-        blocks[:, 0] = round(127 + math.log2(deviation / 3)) + rng.integers(-1, 2, len(blocks))
-    elif kind == "NVFP4":
-        blocks[:, :4] &= 0x7F
-    else:
-        # With signs of both kinds, a row's mean is near zero whatever the offsets.
-        signed = rng.uniform(0.5, 1, (len(blocks), 1)) * rng.choice([-1, 1], (len(blocks), 1))
-        gain = 1.0
-        for _ in range(2):
-            for at, weight in zip(_HALVES[kind], [1, -7 if "_1" in kind else 5], strict=False):
-                blocks[:, at : at + 2] = (signed * weight * gain).astype(np.float16).view(np.uint8)
-            gain = deviation / gguf.dequantize(blocks[:64], Type[kind]).std()
-    return blocks.reshape(*shape[:-1], -1)
 
 
 @dataclass
@@ -144,91 +66,12 @@ class Gguf:
             self.tensors[first.replace(parts[0], fused)] = (stacked, kinds[0])
 
 
-def config_keys(config):
-    rope = config["rope_parameters"]
-    keys = {
-        "general.architecture": config["model_type"].removesuffix("_text").replace("_", ""),
-        "tokenizer.ggml.model": "none",
-        "*.rope.freq_base": float(rope["rope_theta"]),
-        "*.rope.dimension_count": int(config["head_dim"] * rope.get("partial_rotary_factor", 1)),
-    }
-    for key, source in {
-        "block_count": "num_hidden_layers",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "attention.head_count": "num_attention_heads",
-        "attention.head_count_kv": "num_key_value_heads",
-        "attention.key_length": "head_dim",
-        "attention.value_length": "head_dim",
-        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-        "expert_count": "num_local_experts" if "num_local_experts" in config else "num_experts",
-        "expert_used_count": "num_experts_per_tok",
-        "expert_feed_forward_length": "moe_intermediate_size",
-        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-        "ssm.conv_kernel": "linear_conv_kernel_dim",
-        "ssm.state_size": "linear_key_head_dim",
-        "ssm.group_count": "linear_num_key_heads",
-        "ssm.time_step_rank": "linear_num_value_heads",
-        "hyper_connection.count": "hc_count",
-        "hyper_connection.low_rank": "hc_lowrank",
-        "attention.indexer.head_count": "indexer_n_heads",
-        "attention.indexer.key_length": "indexer_head_dim",
-        "attention.indexer.top_k": "indexer_budget",
-        "ple.ngram_size": "ngram_size",
-        "ple.heads_per_ngram": "heads_per_ngram",
-        "ple.conv_kernel": "ple_conv_kernel_size",
-    }.items():
-        if source in config:
-            keys[f"*.{key}"] = config[source]
-    if heads := config.get("linear_num_value_heads"):
-        keys["*.ssm.inner_size"] = heads * config["linear_value_head_dim"]
-        keys["*.attention.recurrent_layers"] = ["linear" in kind for kind in config["layer_types"]]
-    if blocks := config.get("mtp_num_hidden_layers"):
-        keys |= {"*.nextn_predict_layers": blocks, "*.block_count": keys["*.block_count"] + blocks}
-    if ratio := config.get("indexer_compress_ratio"):
-        recurrent = keys["*.attention.recurrent_layers"]
-        keys["*.attention.compress_ratios"] = [0 if is_gdn else ratio for is_gdn in recurrent]
-        keys["*.ple.layers"] = [layer - 1 for layer in config["ple_layer_ids"]]
-        keys["*.ple.eos_token_id"] = config["eos_token_id"]
-    if rope["rope_type"] in ("linear", "yarn"):
-        for key, source in {
-            "type": "rope_type",
-            "factor": "factor",
-            "original_context_length": "original_max_position_embeddings",
-            "yarn_beta_fast": "beta_fast",
-            "yarn_beta_slow": "beta_slow",
-            "yarn_truncate": "truncate",
-            "yarn_attn_factor": "attention_factor",
-        }.items():
-            if source in rope:
-                keys[f"*.rope.scaling.{key}"] = rope[source]
-    return keys
-
-
 def _llama3_divisors(config):
     rope, size = config["rope_parameters"], config["head_dim"]
     frequencies = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
     turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
-
-
-def _stored_name(name, hybrid, layers):
-    if name.startswith("mtp."):
-        module = name.removeprefix("mtp.").removesuffix(".weight")
-        if module in _DRAFT_MODULES:
-            return f"blk.{layers}.nextn.{_DRAFT_MODULES[module]}.weight"
-        name = name.replace("mtp.layers.0", f"layers.{layers}")
-    if "ngram_embedding" in name:
-        return TABLE
-    match = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?", name)
-    assert match
-    layer, module, ending = match.groups("")
-    stored = _MODULES[module]
-    if hybrid and stored == "ffn_norm":
-        stored = "post_attention_norm"
-    return (f"blk.{layer}." if layer else "") + stored + ending
 
 
 def _rearrange(name, array, config):
@@ -313,7 +156,7 @@ def convert(folder, types=None):
             file.keys[key], weights[name] = tensor.numpy().copy(), tensor
             continue
         flat = tensor.float().numpy().ravel().copy()
-        stored = _stored_name(name, hybrid, config["num_hidden_layers"])
+        stored = stored_name(name, hybrid, config["num_hidden_layers"])
         offset = hybrid and "norm" in stored and "ssm_norm" not in stored
         places = np.arange(flat.size).reshape(tensor.shape)
         for part, picked in _rearrange(stored, places, config).items():

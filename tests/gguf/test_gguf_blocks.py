@@ -5,7 +5,8 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from gguf_files import FLOATS, QUANTISED, Gguf, Type, random_blocks
+from gguf_blocks import QUANTISED, random_blocks
+from gguf_files import FLOATS, Gguf, Type
 
 SHAPE = (24, 768)
 

@@ -6,7 +6,8 @@ import struct
 
 import numpy as np
 import pytest
-from gguf_files import convert, random_blocks
+from gguf_blocks import random_blocks
+from gguf_files import convert
 from random_models import RandomModel, random_tokens
 
 IDS = ",".join(map(str, random_tokens(20)))

@@ -6,7 +6,9 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from gguf_files import FLOATS, QUANTISED, TABLE, convert, random_blocks
+from gguf_blocks import QUANTISED, random_blocks
+from gguf_files import FLOATS, convert
+from gguf_names import TABLE
 from mock_hub import REPO, MockHub
 from random_models import RandomModel, random_tokens
 

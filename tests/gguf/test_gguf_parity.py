@@ -3,7 +3,8 @@
 from functools import cache, partial
 
 import pytest
-from gguf_files import QUANTISED, convert
+from gguf_blocks import QUANTISED
+from gguf_files import convert
 from parity import Checkpoint, RoundedInputs, needs_gpu, through_int8
 from random_models import LLAMA3, TIED, RandomModel, random_tokens, rope
 
