@@ -396,7 +396,11 @@ int cuda_padded_rows(const Weight& weight) {
 int64_t cuda_weight_bytes(const Weight& weight) {
   const int rows = cuda_padded_rows(weight);
   if (is_fp8(weight.format)) return Fp8Rows{rows, weight.columns}.bytes();
-  if (weight.quantised()) return Bricks(layout_of(weight.format)).row_at(rows, weight.columns);
+  if (weight.quantised()) {
+    // A short product reads bricks in pairs, also past the end of a row.
+    const Bricks bricks(layout_of(weight.format));
+    return bricks.row_at(rows, weight.columns) + bricks.bytes();
+  }
   if (!weight.is_matrix) return weight.bytes();
   // The last chunk of a row may go on past its end.
   return rows * weight.row_bytes() + (weight.columns % kCudaFloatColumns != 0 ? 128 : 0);

@@ -38,6 +38,12 @@ struct StepTables {
   struct Member : Sequence {
     int32_t folded;
     int32_t chunks;
+
+    // The state is written only when the step's rows do not fit behind the pending ones.
+    STRAIT_PORTABLE int32_t folded_afterwards() const {
+      const bool fits = position > 0 && position - folded + rows <= kPendingRows;
+      return fits ? folded : position + rows - drafts;
+    }
   };
 
   struct Row {

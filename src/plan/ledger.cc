@@ -88,6 +88,26 @@ class Bookkeeper {
                                          visible(launch) % attend.block);
   }
 
+  // Of a sequence, on average over its steps.
+  struct StateTraffic {
+    double writes = 1;
+    double rows_kept = 0;
+    double rows_replayed = 0;
+  };
+
+  // Drafts are always left pending. A GPU leaves all rows so until they no longer fit.
+  StateTraffic state_traffic(const Launch& launch) const {
+    if (launch.rows == RowSet::kLong || shape_.short_sequences == 0) return {};
+    const double rows = static_cast<double>(shape_.short_rows) / shape_.short_sequences;
+    if (schedule_.options.device != Device::kCuda) {
+      const double drafts = static_cast<double>(shape_.short_rows - shape_.short_sequences) /
+                            static_cast<double>(rows_of(Extent::kSlots, launch.rows, shape_));
+      return {1, drafts, drafts};
+    }
+    const double steps = std::floor((kPendingRows + 1) / rows);
+    return {1 / steps, rows - 1 / steps, (steps + 1) * rows / 2 - 1};
+  }
+
   int64_t traffic(const Launch& launch, ValueId id, bool writing) const {
     const Value& value = plan_.values[id];
     const int64_t tokens = rows_of(Extent::kRows, launch.rows, shape_);
@@ -117,11 +137,14 @@ class Bookkeeper {
     if (const auto* pool = launch.find<op::PoolKeys>(); pool && id == pool->history) {
       return of_ring(pool->ring);
     }
-    if (const auto* delta = launch.find<op::DeltaRule>();
-        delta && (id == delta->pending_qkv || id == delta->pending_gates)) {
-      const int drafts =
-          launch.rows == RowSet::kLong ? 0 : shape_.short_rows - shape_.short_sequences;
-      return drafts * value.row_bytes() / delta->ring;
+    if (const auto* delta = launch.find<op::DeltaRule>()) {
+      const StateTraffic each = state_traffic(launch);
+      const auto share = [&](double part) {
+        return std::llround(static_cast<double>(sequences * value.row_bytes()) * part);
+      };
+      if (id == delta->state && writing) return share(each.writes);
+      if (id == delta->pending_keys || id == delta->pending_deltas || id == delta->pending_decays)
+        return share((writing ? each.rows_kept : each.rows_replayed) / kPendingRows);
     }
     if (const auto* propose = launch.find<op::Propose>();
         propose && id == propose->rare_logits && !shape_.drafts_rare_tokens) {

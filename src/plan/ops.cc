@@ -33,8 +33,8 @@ Operands list(const op::Convolve& op) {
 }
 Operands list(const op::DecayGates& op) { return {{op.a, op.b}, {op.out}, {op.a_log, op.dt_bias}}; }
 Operands list(const op::DeltaRule& op) {
-  return {{op.qkv, op.gates, op.state, op.pending_qkv, op.pending_gates},
-          {op.out, op.state, op.pending_qkv, op.pending_gates},
+  return {{op.qkv, op.gates, op.state, op.pending_keys, op.pending_deltas, op.pending_decays},
+          {op.out, op.state, op.pending_keys, op.pending_deltas, op.pending_decays},
           {}};
 }
 Operands list(const op::GatedNorm& op) { return {{op.x, op.gate}, {op.out}, {op.norm.weight}}; }

@@ -257,18 +257,18 @@ struct DeltaShape {
 // The gated delta rule. `qkv` is all q heads, all k heads, all v heads. For value head n, with
 // q and k of its key head, each divided by sqrt(sum of squares + 1e-6):
 //   S = exp(g) S;  S += k (beta (v - S'k))';  out = S'q / sqrt(key_size)
-// `state` holds S as of the last row that is no draft. Draft rows leave their qkv and gates in the
-// pending rings (`ring` rows, by position modulo `ring`; absent if Limits::drafts is 0), and the
-// next step first replays the accepted ones: positions SlotProgress::folded up to its first row.
+// `state` holds S as of SlotProgress::folded. The rows from there on are pending, at most
+// kPendingRows of them: drafts, and any others that a back end has put off. Each is kept as the k,
+// the beta (v - S'k) and the exp(g) of its update, by value head and then by row.
 // On long sequences a kernel may feed matrix units with operands in the model dtype.
 struct DeltaRule {
   ValueId qkv;
   ValueId gates;
   DeltaShape shape;
   ValueId state;
-  ValueId pending_qkv;
-  ValueId pending_gates;
-  int ring;
+  ValueId pending_keys;
+  ValueId pending_deltas;
+  ValueId pending_decays;
   ValueId out;
 };
 

@@ -268,17 +268,16 @@ Wide Recorder::decay_gates(std::string_view name, Act a, Act b, Weight a_log, We
 }
 
 Act Recorder::delta_rule(std::string_view name, Act qkv, Wide gates, const op::DeltaShape& shape) {
-  op::DeltaRule op{qkv.id_, gates.id_, shape, kNoValue, kNoValue, kNoValue, 0, kNoValue};
+  op::DeltaRule op{.qkv = qkv.id_, .gates = gates.id_, .shape = shape};
   op.state = wide("gdn.state", Role::kState, Extent::kSlots,
                   int64_t{shape.key_size} * shape.values(), WideReason::kRecurrentState);
-  if (plan_.max_drafts > 0) {
-    // Room for last step's drafts, this step's committed rows and this step's drafts.
-    op.ring = plan_.max_drafts + kMaxShortRows;
-    op.pending_qkv = plan_.add(describe("gdn.pending_qkv", Role::kState, Extent::kSlots,
-                                        int64_t{op.ring} * shape.channels()));
-    op.pending_gates = wide("gdn.pending_gates", Role::kState, Extent::kSlots,
-                            int64_t{op.ring} * width(gates.id_), WideReason::kDecayGates);
-  }
+  const int64_t pending = int64_t{shape.value_heads} * kPendingRows;
+  op.pending_keys = plan_.add(
+      describe("gdn.pending_keys", Role::kState, Extent::kSlots, pending * shape.key_size));
+  op.pending_deltas = wide("gdn.pending_deltas", Role::kState, Extent::kSlots,
+                           pending * shape.value_size, WideReason::kRecurrentState);
+  op.pending_decays =
+      wide("gdn.pending_decays", Role::kState, Extent::kSlots, pending, WideReason::kDecayGates);
   op.out = activation(name, qkv.id_, shape.values());
   plan_.ops.emplace_back(op);
   return Act(op.out);

@@ -17,6 +17,9 @@ inline constexpr int kPageTokens = 64;
 inline constexpr int kMaxShortRows = 8;
 inline constexpr int kMaxDrafts = kMaxShortRows - 1;
 
+// The most rows of a slot that its recurrent state has yet to take in.
+inline constexpr int kPendingRows = kMaxShortRows;
+
 // A long sequence's rows go through the GDN in chunks of at most this many.
 inline constexpr int kChunkRows = 64;
 

@@ -31,7 +31,8 @@ WideValues allowed_f32(Device device) {
       {"gdn.state", WideReason::kRecurrentState},
       // Decays close to one are multiplied over the whole sequence.
       {"gdn.gates", WideReason::kDecayGates},
-      {"gdn.pending_gates", WideReason::kDecayGates},
+      {"gdn.pending_deltas", WideReason::kRecurrentState},
+      {"gdn.pending_decays", WideReason::kDecayGates},
       // A few numbers a row, which scale whole experts.
       {"moe.weights", WideReason::kRouterWeights},
       // In bf16 the best tokens would tie.
@@ -288,7 +289,8 @@ TEST(Ledger, CountsThe27BsDecodeStep) {
     return sum;
   };
   EXPECT_EQ(total("gdn.state", &LedgerEntry::bytes_read), 48 * 3'145'728);
-  EXPECT_EQ(total("gdn.state", &LedgerEntry::bytes_written), 48 * 3'145'728);
+  // Every ninth step writes them.
+  EXPECT_EQ(total("gdn.state", &LedgerEntry::bytes_written), 48 * (3'145'728 / 9));
   EXPECT_EQ(total("attn.cache", &LedgerEntry::bytes_written), 65'536);
   EXPECT_EQ(total("attn.cache", &LedgerEntry::bytes_read), 1001 * 65'536);
   EXPECT_EQ(total("embed_tokens.weight", &LedgerEntry::bytes_read), 5120 * 2);

@@ -132,7 +132,6 @@ TEST(Recorder, KeepsRoomForDraftsOnlyIfAsked) {
     const auto& convolve = std::get<op::Convolve>(plan.ops[2]);
     EXPECT_EQ(convolve.taps, 4);
     EXPECT_GE(convolve.ring, convolve.taps - 1 + drafts);
-    EXPECT_EQ(std::get<op::DeltaRule>(plan.ops[4]).pending_qkv != kNoValue, drafts > 0);
   }
   EXPECT_THROW(Recorder(DType::kBF16, kMaxShortRows), Error);
   EXPECT_THROW(Recorder(DType::kBF16, -1), Error);

@@ -53,22 +53,34 @@ struct Band {
     return add(sums[0], sums[1]);
   }
 
+  static HWY_INLINE BandVectors updated(BandVectors state, float decay, float key,
+                                        BandVectors delta) {
+    return multiply_add(delta, key,
+                        {hn::Mul(state.low, splat(decay)), hn::Mul(state.high, splat(decay))});
+  }
+
+  // Takes in a pending row.
+  HWY_INLINE void replay(float* state, const float* k, float decay, const float* deltas) const {
+    const BandVectors delta = get(deltas);
+    for (int64_t i = 0; i < keys; ++i)
+      put(updated(get(state + i * width()), decay, k[i], delta), state + i * width());
+  }
+
   // Takes in one row, whose value it replaces with the output. `recalled` is S'k for this row
   // before the call and for `next_k` after it, so each row makes one pass over the state. The last
   // row prefetches the next band.
   template <bool kLast>
   HWY_INLINE void update(const float* from, float* to, const float* q, const float* k,
                          const float* next_k, float decay, float beta, float* value,
-                         BandVectors& recalled, const float* next_band) const {
+                         float* kept_delta, BandVectors& recalled, const float* next_band) const {
     const BandVectors error = multiply_add(recalled, -decay, get(value));
     const BandVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
+    if (kept_delta != nullptr) put(delta, kept_delta);
     BandVectors outs[2] = {{zeros(), zeros()}, {zeros(), zeros()}};
     BandVectors recalls[2] = {outs[0], outs[0]};
     for_keys([&](int64_t i, int odd) HWY_ATTR {
       if (kLast) prefetch(next_band + i * width(), kBandColumns);
-      const BandVectors old = get(from + i * width());
-      const BandVectors state = multiply_add(
-          delta, k[i], {hn::Mul(old.low, splat(decay)), hn::Mul(old.high, splat(decay))});
+      const BandVectors state = updated(get(from + i * width()), decay, k[i], delta);
       put(state, to + i * width());
       outs[odd] = multiply_add(state, q[i], outs[odd]);
       if (!kLast) recalls[odd] = multiply_add(state, next_k[i], recalls[odd]);
@@ -86,6 +98,7 @@ struct DeltaRows {
   Table<float> q;
   Table<float> k;
   Table<float> v;
+  Table<float> draft_deltas;
   float decays[kDeltaRows];
   float betas[kDeltaRows];
 };
@@ -99,17 +112,26 @@ HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, f
   const float* from = state;
   for (int row = 0; row < rows.count; ++row) {
     float* to = row < rows.first_draft ? state : draft_state;
+    float* kept =
+        row < rows.first_draft ? nullptr : rows.draft_deltas[row - rows.first_draft] + column;
     if (row + 1 < rows.count) {
       band.template update<false>(from, to, rows.q[row], rows.k[row], rows.k[row + 1],
-                                  rows.decays[row], rows.betas[row], rows.v[row] + column, recalled,
-                                  nullptr);
+                                  rows.decays[row], rows.betas[row], rows.v[row] + column, kept,
+                                  recalled, nullptr);
     } else {
       band.template update<true>(from, to, rows.q[row], rows.k[row], nullptr, rows.decays[row],
-                                 rows.betas[row], rows.v[row] + column, recalled, state + size);
+                                 rows.betas[row], rows.v[row] + column, kept, recalled,
+                                 state + size);
     }
     if (float* saved = rows.saved_states[row]) convert(to, size, saved + offset_in_slot);
     from = to;
   }
+}
+
+template <bool kWhole>
+HWY_NOINLINE void replay_band(int keys, int columns, float* state, const float* k, float decay,
+                              const float* deltas) {
+  Band<kWhole>{keys, columns}.replay(state, k, decay, deltas);
 }
 
 // The work of one sequence on one key head, with the value heads that use it. It owns their
@@ -132,15 +154,12 @@ class GdnTask {
         draft_state_(context.per_thread<float>(launch.scratch[1])[thread]) {}
 
   void run() const {
-    // Accepted drafts come first. With them a short sequence still fits one batch of rows, which
-    // is all that the draft state lasts for.
-    static_assert(2 * kMaxShortRows <= kDeltaRows);
-    const bool replays = rule_.ring > 0 && sequence_.position > 0;
-    const int start = replays
-                          ? std::min(context_.progress[sequence_.slot]->folded, sequence_.position)
-                          : sequence_.position;
+    // A short sequence fits one batch of rows, which is all that the draft state lasts for.
+    static_assert(kMaxShortRows <= kDeltaRows);
+    if (sequence_.position > 0)
+      replay(sequence_.position - context_.progress[sequence_.slot]->folded);
     const int end = sequence_.position + sequence_.rows;
-    for (int first = start; first < end; first += kDeltaRows) {
+    for (int first = sequence_.position; first < end; first += kDeltaRows) {
       advance(first, std::min(kDeltaRows, end - first));
     }
     x_.remember(q_channel(), shape_.key_size);
@@ -164,6 +183,47 @@ class GdnTask {
   // For the prefetches: a head's rows lie too far apart for the hardware to see them coming.
   bool has_row(int position) const { return position < sequence_.position + sequence_.rows; }
 
+  // A value head's rows of a pending value, each so wide.
+  template <class Element>
+  Table<Element> pending(ValueId id, int head, int width) const {
+    return {context_.table<Element>(id)[sequence_.slot] + head * kPendingRows * width, width,
+            width};
+  }
+
+  // Divides a query or a key by its length and by the root of `also`.
+  void normalise(float* x, int also) const {
+    constexpr float kEpsilon = 1e-6F;
+    const float squares = sum_of_squares(x, shape_.key_size) + kEpsilon;
+    scale(x, shape_.key_size, 1 / std::sqrt(squares * static_cast<float>(also)));
+  }
+
+  // Brings the state up to date with the accepted drafts of the step before.
+  void replay(int count) const {
+    const int key_size = shape_.key_size;
+    const Table<float> keys{operands_, delta_stride(shape_), key_size};
+    for (int row = 0; row < count; ++row) {
+      convert(pending<T>(rule_.pending_keys, value_head(0), key_size)[row], key_size, keys[row]);
+      normalise(keys[row], 1);
+    }
+    for (int member = 0; member < group() && count > 0; ++member) {
+      const int head = value_head(member);
+      const auto deltas = pending<float>(rule_.pending_deltas, head, shape_.value_size);
+      const auto decays = pending<float>(rule_.pending_decays, head, 1);
+      for (int column = 0; column < shape_.value_size; column += kBandColumns) {
+        const int columns = std::min(kBandColumns, shape_.value_size - column);
+        float* state = context_.table<float>(rule_.state)[sequence_.slot] + band_at(head, column);
+        for (int row = 0; row < count; ++row) {
+          const auto replay = columns == kBandColumns ? replay_band<true> : replay_band<false>;
+          replay(key_size, columns, state, keys[row], *decays[row], deltas[row] + column);
+        }
+      }
+    }
+  }
+
+  int64_t band_at(int head, int column) const {
+    return int64_t{head * shape_.value_size + column} * shape_.key_size;
+  }
+
   void advance(int first, int count) const {
     const int key_size = shape_.key_size;
     const int value_size = shape_.value_size;
@@ -182,21 +242,22 @@ class GdnTask {
     const Table<float> taps{operands_ + 3 * part, stride};
     prepare_channels(first, count, q_channel(), taps, rows.q);
     prepare_channels(first, count, k_channel(), taps, rows.k);
-    constexpr float kEpsilon = 1e-6F;
+    // The value heads share their keys, so only the first keeps them.
+    const Table<T> draft_keys = pending<T>(rule_.pending_keys, value_head(0), key_size);
     for (int row = 0; row < count; ++row) {
-      float* q = rows.q[row];
-      float* k = rows.k[row];
-      scale(q, key_size,
-            1 / std::sqrt((sum_of_squares(q, key_size) + kEpsilon) * static_cast<float>(key_size)));
-      scale(k, key_size, 1 / std::sqrt(sum_of_squares(k, key_size) + kEpsilon));
+      if (row >= rows.first_draft)
+        convert(rows.k[row], key_size, draft_keys[row - rows.first_draft]);
+      normalise(rows.q[row], key_size);
+      normalise(rows.k[row], 1);
     }
     const Table<T> out = context_.table<T>(rule_.out);
     for (int member = 0; member < group(); ++member) {
       const int head = value_head(member);
       prepare_channels(first, count, v_channel(head), taps, rows.v);
       prepare_gates(first, head, rows);
+      rows.draft_deltas = pending<float>(rule_.pending_deltas, head, value_size);
       advance_head(rows, head, first == 0);
-      for (int row = std::max(sequence_.position - first, 0); row < count; ++row) {
+      for (int row = 0; row < count; ++row) {
         T* target = out[row_at(first + row)] + head * value_size;
         convert(rows.v[row], value_size, target);
         if (has_row(first + row + kDeltaRows))
@@ -209,7 +270,7 @@ class GdnTask {
     const Table<float> states = context_.table<float>(rule_.state);
     for (int column = 0; column < shape_.value_size; column += kBandColumns) {
       const int columns = std::min(kBandColumns, shape_.value_size - column);
-      const int64_t offset = int64_t{head * shape_.value_size + column} * shape_.key_size;
+      const int64_t offset = band_at(head, column);
       float* state = states[sequence_.slot] + offset;
       if (afresh) std::fill_n(state, columns * shape_.key_size, 0.0F);
       const auto advance = columns == kBandColumns ? advance_band<true> : advance_band<false>;
@@ -217,22 +278,13 @@ class GdnTask {
     }
   }
 
-  // The convolution's results at `count` positions: accepted drafts', and then this step's.
+  // The convolution's results at `count` positions.
   void prepare_channels(int first, int count, int channel, const Table<float>& taps,
                         const Table<float>& out) const {
-    const Table<T> pending = context_.table<T>(rule_.pending_qkv);
-    const auto pending_at = [&](int row) {
-      return pending[sequence_.slot] + (first + row) % rule_.ring * shape_.channels() + channel;
-    };
-    const int replayed = std::clamp(sequence_.position - first, 0, count);
-    for (int row = 0; row < replayed; ++row) convert(pending_at(row), out.width, out[row]);
-    convolve(first + replayed, count - replayed, channel, taps,
-             {out[replayed], out.stride, out.width});
+    convolve(first, count, channel, taps, out);
     const Table<T> kept = context_.table<T>(conv_.out);
-    for (int row = replayed; row < count; ++row) {
-      if (first + row >= first_draft_) convert(out[row], out.width, pending_at(row));
-      if (kept) convert(out[row], out.width, kept[row_at(first + row)] + channel);
-    }
+    for (int row = 0; row < count && kept; ++row)
+      convert(out[row], out.width, kept[row_at(first + row)] + channel);
   }
 
   // Stages the inputs, from taps - 1 positions before `first`, in the rows that results replace.
@@ -274,31 +326,21 @@ class GdnTask {
     const Table<float> kept = context_.table<float>(gates_.out);
     const float rate = -std::exp(element(context_.small_weight(gates_.a_log), head));
     const float bias = element(context_.small_weight(gates_.dt_bias), head);
-    const auto pending = [&](int position) {
-      return context_.table<float>(rule_.pending_gates)[sequence_.slot] +
-             position % rule_.ring * 2 * heads;
-    };
-    for (int row = 0, position = first; row < rows.count; ++row, ++position) {
-      float g = 0;
-      float& beta = rows.betas[row];
-      const auto write = [&](float* gates) {
-        gates[head] = g;
-        gates[heads + head] = beta;
-      };
-      if (position < sequence_.position) {
-        g = pending(position)[head];
-        beta = pending(position)[heads + head];
-      } else {
-        constexpr float kLinearFrom = 20;
-        const float time = to_float(a[row_at(position)][head]) + bias;
-        g = rate * (time > kLinearFrom ? time : std::log1p(std::exp(time)));
-        beta = sigmoid(to_float(b[row_at(position)][head]));
-        if (position >= first_draft_) write(pending(position));
-        if (kept) write(kept[row_at(position)]);
+    const Table<float> draft_decays = pending<float>(rule_.pending_decays, head, 1);
+    for (int row = 0; row < rows.count; ++row) {
+      constexpr float kLinearFrom = 20;
+      const int at = row_at(first + row);
+      const float time = to_float(a[at][head]) + bias;
+      const float g = rate * (time > kLinearFrom ? time : std::log1p(std::exp(time)));
+      rows.betas[row] = sigmoid(to_float(b[at][head]));
+      if (kept) {
+        kept[at][head] = g;
+        kept[at][heads + head] = rows.betas[row];
       }
       // A smaller decay leaves nothing but subnormal numbers, which stall some processors.
       constexpr float kForgetsBelow = -60;
       rows.decays[row] = g < kForgetsBelow ? 0 : std::exp(g);
+      if (row >= rows.first_draft) *draft_decays[row - rows.first_draft] = rows.decays[row];
     }
   }
 

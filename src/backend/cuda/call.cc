@@ -104,6 +104,11 @@ NormView Call::norm(const op::NormWeight& norm) const {
   return {weight(norm.weight), norm.offset, norm.epsilon};
 }
 
+bool Call::may_let_next_start_early() const {
+  const std::string_view next = &launch != &program.launches.back() ? (&launch)[1].kernel : "";
+  return next == "matvec" || next == "gdn_step" || next == "experts_up_matvec";
+}
+
 std::byte* Call::address(ValueId id, int element_bytes) const {
   const Value& value = schedule.plan.values[id];
   if (size_of(value.dtype) != element_bytes) {

@@ -130,6 +130,11 @@ struct Call {
     gpu.launch_on_half(reinterpret_cast<const void*>(kernel), blocks, threads, shared, &arguments);
   }
 
+  // Whether this launch's successor may start as soon as there is room, perhaps before the kernels
+  // ahead of this one have ended. Until its wait, it then reads only weights, the tables of the
+  // step and the cache of earlier ones.
+  bool may_let_next_start_early() const;
+
  private:
   // Throws if the plan's dtype has another size than the kernel's.
   std::byte* address(ValueId id, int element_bytes) const;

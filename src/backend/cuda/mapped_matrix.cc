@@ -8,11 +8,9 @@
 
 namespace strait::cuda {
 
-MappedMatrix map_matrix(const Call& call, const WeightView& matrix, int box_rows, int box_chunks) {
-  const bool readable =
-      is_fp8(matrix.format) || (matrix.format == Format::kFloat && matrix.dtype == DType::kBF16);
-  if (!call.schedule.options.fp8_products || !readable) return {matrix};
-  MappedMatrix mapped{matrix, box_chunks};
+CUtensorMap map_matrix(const Call& call, const WeightView& matrix, int box_rows, int box_chunks) {
+  CUtensorMap map{};
+  if (!call.schedule.options.fp8_products || matrix.row_bytes == 0) return map;
   // The module is not linked against the driver, so that it builds where there is none.
   static const auto encode = [] {
     void* function = nullptr;
@@ -28,13 +26,13 @@ MappedMatrix map_matrix(const Call& call, const WeightView& matrix, int box_rows
       std::to_array<cuuint32_t>({kCudaChunkBytes, cuuint32_t(box_rows), cuuint32_t(box_chunks)});
   const std::array steps{1U, 1U, 1U};
   const CUresult status = encode(
-      &mapped.map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::byte*>(matrix.data),
-      sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<std::byte*>(matrix.data), sizes.data(),
+      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       CU_TENSOR_MAP_SWIZZLE_128B,
       box_chunks == 1 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("CUDA cannot describe a matrix (error {})", int{status});
-  return mapped;
+  return map;
 }
 
 }  // namespace strait::cuda

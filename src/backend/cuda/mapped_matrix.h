@@ -10,11 +10,6 @@ inline constexpr int kCudaChunkBytes = 128;
 
 // A matrix as Hopper's copy engine sees it, if it is row-major: as boxes of so many rows by so many
 // chunks of 128 bytes, which arrive chunk after chunk.
-struct MappedMatrix : WeightView {
-  int box_chunks;
-  CUtensorMap map;
-};
-
-MappedMatrix map_matrix(const Call& call, const WeightView& matrix, int box_rows, int box_chunks);
+CUtensorMap map_matrix(const Call& call, const WeightView& matrix, int box_rows, int box_chunks);
 
 }  // namespace strait::cuda

@@ -128,6 +128,17 @@ STRAIT_DEVICE Piece piece_of(const WeightView& weight, int64_t first) {
   return Piece::of([&](int i) { return element(weight, first + i); });
 }
 
+// A piece as it is stored, which takes the second word only for f32.
+STRAIT_DEVICE Piece piece_from(DType dtype, const uint4 (&stored)[2]) {
+  if (dtype == DType::kBF16) return Piece(stored[0]);
+  const uint32_t words[] = {stored[0].x, stored[0].y, stored[0].z, stored[0].w,
+                            stored[1].x, stored[1].y, stored[1].z, stored[1].w};
+  return Piece::of([&](int i) {
+    return dtype == DType::kF32 ? __uint_as_float(words[i])
+                                : __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+  });
+}
+
 STRAIT_DEVICE float inverse_rms(const NormView& norm, float sum_of_squares, int width) {
   return rsqrtf(__fdividef(sum_of_squares, width) + norm.epsilon);
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "backend/cuda/device/row_major.cuh"
-#include "backend/cuda/device/staged_rows.cuh"
 
 namespace strait::cuda {
 
@@ -13,47 +12,25 @@ struct FloatLayout {
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kColumns = kPanelWidth;
   static_assert(kColumns == kCudaFloatColumns);
-  static constexpr bool kHasLoneRow = false;
-  static constexpr bool kTakesHalves = false;
   static constexpr int kStageBytes = Panel::kBytes;
-
-  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
-    Strip planes[kPlanes];
-    decode(stage, 0, planes);
-#pragma unroll
-    for (int step = 0; step < kPanelSteps; ++step) {
-#pragma unroll
-      for (const Strip& plane : planes) x.multiply(sums[step % 2], plane.at[step], step);
-    }
-  }
-
-  STRAIT_DEVICE static void dot_at(Shared lane_address, const std::byte* /*scales*/, StagedRows x,
-                                   float (&sums)[2][4]) {
-    static_assert(kPlanes == 1);
-#pragma unroll
-    for (int step = 0; step < kPanelSteps; ++step)
-      x.multiply(sums[step % 2], Panel::load_step(lane_address, step), step);
-  }
 
   STRAIT_DEVICE static void decode(const std::byte* stage, int /*strip*/,
                                    Strip (&planes)[kPlanes]) {
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step) {
+      Fragment parts[kPlanes];
       if constexpr (kPlanes == 1) {
-        planes[0].at[step] = Panel::load_step(Panel::lane_address(shared_address(stage)), step);
+        parts[0] = Panel::load_step(Panel::lane_address(shared_address(stage)), step);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int byte = (16 * step + i / 2 * 8 + 2 * quad_lane()) * sizeof(T);
           const T* pair = Panel::template at<T>(stage, quad() + i % 2 * 8, byte);
-          float2 rest = {pair[0], pair[1]};
-#pragma unroll
-          for (Strip& plane : planes) {
-            const uint32_t part = plane.at[step].at[i] = pack(rest.x, rest.y);
-            rest = {rest.x - unpack(part).x, rest.y - unpack(part).y};
-          }
+          split(pair[0], pair[1], parts, i);
         }
       }
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) planes[plane].at[step] = parts[plane];
     }
   }
 };

@@ -1,7 +1,8 @@
 #pragma once
 
+#include "backend/cuda/device/bit_tricks.cuh"
 #include "backend/cuda/device/row_major.cuh"
-#include "backend/cuda/device/staged_rows.cuh"
+#include "plan/cuda_packing.h"
 
 namespace strait::cuda {
 
@@ -10,8 +11,6 @@ struct Fp8Layout {
   using Panel = RowMajor<1>;
   static constexpr int kPlanes = 1;
   static constexpr int kColumns = Fp8Rows::kBlock;
-  static constexpr bool kHasLoneRow = false;
-  static constexpr bool kTakesHalves = true;
   static constexpr int kScalesAt = Panel::kBytes;
   static constexpr int kStageBytes = kScalesAt + kPanelRowBytes;
   static constexpr int kScaleLanes = 4;
@@ -45,31 +44,6 @@ struct Fp8Layout {
     Panel::Source codes_;
     const std::byte* scales_;
   };
-
-  STRAIT_DEVICE static void dot(const std::byte* stage, StagedRows x, float (&sums)[2][4]) {
-    dot_at(Panel::lane_address(shared_address(stage)), stage + kScalesAt, x, sums);
-  }
-
-  STRAIT_DEVICE static void dot_at(Shared lane_address, const std::byte* scales, StagedRows x,
-                                   float (&sums)[2][4]) {
-    const float2 units = x.units();
-    float products[2][4] = {};
-#pragma unroll
-    for (int step = 0; step < kColumns / 16; step += 2) {
-      const Fragment codes = Panel::load_step(lane_address, step / 2);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint2 upper = fp8_to_halves(codes.at[2 * i]);
-        const uint2 lower = fp8_to_halves(codes.at[2 * i + 1]);
-        x.multiply<__half>(products[i], {upper.x, lower.x, upper.y, lower.y}, step + i);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[0][i] += (products[0][i] + products[1][i]) * (scale(scales, i / 2) * kFp8OfAHalf) *
-                    (i % 2 == 0 ? units.x : units.y);
-    }
-  }
 
   STRAIT_DEVICE static void decode(const std::byte* stage, int strip, Strip (&planes)[1]) {
 #pragma unroll

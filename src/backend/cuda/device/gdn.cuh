@@ -24,6 +24,15 @@ struct Convolution {
     return back < taps ? element(weight, channel * taps + taps - 1 - back) : 0;
   }
 
+  // Those of an even channel and the next, the oldest first.
+  STRAIT_DEVICE Piece taps_of_pair(int channel) const {
+    static_assert(2 * kCudaMaxTaps == kPiece);
+    if (taps == kCudaMaxTaps) return piece_of(weight, channel * kCudaMaxTaps);
+    return Piece::of([&](int i) {
+      return tap(channel + i / kCudaMaxTaps, kCudaMaxTaps - 1 - i % kCudaMaxTaps);
+    });
+  }
+
   STRAIT_DEVICE bool remembers(int position, int back) const {
     return back < taps && back <= position;
   }
@@ -60,15 +69,30 @@ struct Gates {
 // A slot is [value head][value element][key element].
 struct DeltaState {
   Rows<float> slots;
+  Rows<Act> keys;
+  Rows<float> deltas;
+  Rows<float> decays;
   op::DeltaShape shape;
 
   static DeltaState of(const Call& call) {
     const auto& op = call.op<op::DeltaRule>();
-    return {call.value<float>(op.state), op.shape};
+    return {call.value<float>(op.state), call.value(op.pending_keys),
+            call.value<float>(op.pending_deltas), call.value<float>(op.pending_decays), op.shape};
   }
 
   STRAIT_DEVICE float* row(int slot, int head, int element) const {
     return slots[slot] + (head * shape.value_size + element) * shape.key_size;
+  }
+
+  // A pending row changes the state to decay S + delta key'.
+  STRAIT_DEVICE Act* pending_key(int slot, int head, int row) const {
+    return keys[slot] + (head * kPendingRows + row) * shape.key_size;
+  }
+  STRAIT_DEVICE float* pending_delta(int slot, int head, int row) const {
+    return deltas[slot] + (head * kPendingRows + row) * shape.value_size;
+  }
+  STRAIT_DEVICE float& pending_decay(int slot, int head, int row) const {
+    return decays[slot][head * kPendingRows + row];
   }
 
   // Where a value head's q, k and v start among the channels.

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "backend/cuda/device/weight_stream.cuh"
+#include "backend/cuda/device/staged_rows.cuh"
+#include "backend/cuda/device/weight_layouts.cuh"
 
 namespace strait::cuda {
 
@@ -54,11 +55,17 @@ class HeldTile {
   }
 
   // As an MMA leaves it. `x` must be zero past the part's end.
-  STRAIT_DEVICE float4 times(StagedRows x) const {
+  STRAIT_DEVICE float4 times(const Staging& x, int first_column) const {
+    const Shared columns = x.lane_address(first_column);
     float sums[2][4] = {};
 #pragma unroll
-    for (int step = 0; step < kStrips * kPanelSteps; ++step)
-      x.multiply(sums[step % 2], strips_[step / kPanelSteps][0].at[step % kPanelSteps], step);
+    for (int step = 0; step < kStrips * kPanelSteps; step += 2) {
+      const Fragment two = load_blocks(columns + 32 * step);
+      const Strip& strip = strips_[step / kPanelSteps][0];
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        mma(sums[i], strip.at[step % kPanelSteps + i], two.at[2 * i], two.at[2 * i + 1]);
+    }
     return both_sets(sums);
   }
 

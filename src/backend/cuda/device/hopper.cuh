@@ -1,45 +1,12 @@
 #pragma once
 
+#include "backend/cuda/device/barrier.cuh"
 #include "backend/cuda/device/tensor_cores.cuh"
 #include "backend/cuda/mapped_matrix.h"
 
 // What only Hopper has: the copy engine and its barriers, clusters, and products of any width.
 #ifdef STRAIT_HOPPER
 namespace strait::cuda {
-
-// A barrier in shared memory. Its phase ends when all have arrived and all expected bytes have
-// come.
-class Barrier {
- public:
-  STRAIT_DEVICE void open(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
-  }
-  STRAIT_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-  STRAIT_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-  // Arrives once this thread's copy_async() calls are done, without waiting for them.
-  STRAIT_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
-                 : "memory");
-  }
-  // Phases count from 0, and phase -1 is over from the start.
-  STRAIT_DEVICE void await(int phase) {
-    asm volatile(
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
-        "@!p bra again;}" ::"r"(address()),
-        "r"(phase & 1)
-        : "memory");
-  }
-  STRAIT_DEVICE Shared address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
-};
 
 // True in one lane of a whole warp. The compiler then knows that a copy is started only once.
 STRAIT_DEVICE bool elect_lane() {

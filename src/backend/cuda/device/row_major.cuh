@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/device/hopper.cuh"
-#include "backend/cuda/device/tiling.cuh"
+#include "backend/cuda/tiling.h"
 
 namespace strait::cuda {
 

@@ -42,6 +42,25 @@ struct Fragment {
   uint32_t at[4];
 };
 
+STRAIT_DEVICE Fragment filled_with(uint32_t pair) { return {pair, pair, pair, pair}; }
+
+// Two floats as the sum of so many pairs of bf16, which go to the same place in each fragment.
+template <int kPlanes>
+STRAIT_DEVICE void split(float low, float high, Fragment (&planes)[kPlanes], int place) {
+#pragma unroll
+  for (Fragment& plane : planes) {
+    const float2 part = unpack(plane.at[place] = pack(low, high));
+    low -= part.x;
+    high -= part.y;
+  }
+}
+
+// Of two sets of sums, which let consecutive MMAs overlap.
+STRAIT_DEVICE float4 both_sets(const float (&sums)[2][4]) {
+  return {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1], sums[0][2] + sums[1][2],
+          sums[0][3] + sums[1][3]};
+}
+
 // A warp's 16 x 64 sums: at[j] has columns 8 j + 2 quad_lane() and the next, of row quad() and then
 // of row quad() + 8.
 struct Accumulator {

@@ -518,7 +518,7 @@ void direct_matmul(const Call& call, std::span<const Product> products, int rows
   int chunks = INT_MAX;
   for (int i = 0; i < a.count; ++i) {
     a.products[i] = products[i];
-    a.maps[i] = map_matrix(call, products[i].matrix, kHalfRows, 1).map;
+    a.maps[i] = map_matrix(call, products[i].matrix, kHalfRows, 1);
     if (products[i].routed) a.sorted = ExpertTiles::of(call);
     tiles += weight_tiles(products[i]) * ceil_div(rows, kCudaTileRows);
     chunks = std::min(chunks, chunks_of(products[i]));

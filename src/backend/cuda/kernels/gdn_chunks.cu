@@ -220,27 +220,42 @@ STRAIT_DEVICE void walk_chunks(const Arguments& a, const StepTables::Member& seq
   const int first_element = blockIdx.x * kPanelWidth + 16 * warp;
   const op::DeltaShape& shape = a.state.shape;
   Accumulator state[kKeyPanels];
-  const auto for_each_stored = [&](int slot, auto visit) {
+  // visit(sum, next sum, value element, key element)
+  const auto for_each_stored = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kKeyPanels; ++i) {
       state[i].for_each_pair([&](float& first, float& second, int half, int column) {
         const int element = first_element + 8 * half + quad();
         column += i * kPanelWidth;
-        if (element < shape.value_size && column < shape.key_size) {
-          visit(first, second,
-                *reinterpret_cast<float2*>(a.state.row(slot, head, element) + column));
-        }
+        if (element < shape.value_size && column < shape.key_size)
+          visit(first, second, element, column);
       });
     }
   };
+  const auto stored = [&](int slot, int element, int column) -> float2& {
+    return *reinterpret_cast<float2*>(a.state.row(slot, head, element) + column);
+  };
   const auto store_state = [&](int slot) {
-    for_each_stored(slot,
-                    [](float first, float second, float2& stored) { stored = {first, second}; });
+    for_each_stored([&](float first, float second, int element, int column) {
+      stored(slot, element, column) = {first, second};
+    });
   };
   if (sequence.position > 0) {
-    for_each_stored(sequence.slot, [](float& first, float& second, float2 stored) {
-      first = stored.x;
-      second = stored.y;
+    for_each_stored([&](float& first, float& second, int element, int column) {
+      const float2 pair = stored(sequence.slot, element, column);
+      first = pair.x;
+      second = pair.y;
+    });
+  }
+#pragma unroll 1
+  for (int row = 0; row < sequence.position - sequence.folded; ++row) {
+    const float decay = a.state.pending_decay(sequence.slot, head, row);
+    const float* deltas = a.state.pending_delta(sequence.slot, head, row);
+    const Act* key = a.state.pending_key(sequence.slot, head, row);
+    for_each_stored([&](float& first, float& second, int element, int column) {
+      const float2 pair = unpack(*reinterpret_cast<const uint32_t*>(key + column));
+      first = first * decay + deltas[element] * pair.x;
+      second = second * decay + deltas[element] * pair.y;
     });
   }
 

@@ -28,20 +28,14 @@ __global__ void __launch_bounds__(kThreads)
   const int channel = min((blockIdx.x * kThreads + threadIdx.x) * kPiece, a.mixed.width);
   const bool active = channel < a.mixed.width;
   Piece taps[kCudaMaxTaps];
-  if (a.conv.taps == kCudaMaxTaps && active) {
-    Piece stored[kCudaMaxTaps];
+  if (active) {
+    Piece stored[kPiece / 2];
 #pragma unroll
-    for (int i = 0; i < kCudaMaxTaps; ++i)
-      stored[i] = piece_of(a.conv.weight, channel * kCudaMaxTaps + i * kPiece);
+    for (int i = 0; i < kPiece / 2; ++i) stored[i] = a.conv.taps_of_pair(channel + 2 * i);
 #pragma unroll
     for (int back = 0; back < kCudaMaxTaps; ++back) {
       taps[back] =
           Piece::of([&](int i) { return stored[i / 2][i % 2 * kCudaMaxTaps + kPast - back]; });
-    }
-  } else if (active) {
-#pragma unroll
-    for (int back = 0; back < kCudaMaxTaps; ++back) {
-      taps[back] = Piece::of([&](int i) { return a.conv.tap(channel + i, back); });
     }
   }
   await_previous();

@@ -1,361 +1,425 @@
 // The whole GDN between its projections, for short sequences. A block takes one value head of one
-// sequence after another and keeps its state in registers, so the state is read once and written
-// once.
+// sequence. The stored state S is only read: a step's rows join the pending ones, and the tensor
+// cores add their updates to each part of S as it passes. S is written when the list is full, which
+// nearly halves the traffic.
 #include "backend/cuda/device/gdn.cuh"
-#include "backend/cuda/device/hopper.cuh"
+#include "backend/cuda/device/tensor_cores.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
 namespace {
 
 constexpr int kSize = kCudaMaxDeltaSize;
-constexpr int kThreads = 4 * kSize;
-// Eight lanes share two rows of the state, each of which gives one value element.
-constexpr int kRowLanes = 8;
-constexpr int kQuads = kSize / 4 / kRowLanes;  // of floats in a lane's share of a row
-constexpr int kMostTurns = 63;                 // sequences of a block
-constexpr int kMaxRows = 2 * kMaxShortRows - 1;
+constexpr int kSteps = kSize / 16;
+// A warp has 16 value elements, which are rows of S.
+constexpr int kThreads = kSteps * kWarp;
+// An MMA takes the keys and the queries of so many rows, and a lane gets the sums of one.
+constexpr int kRowsAPass = 4;
+static_assert(kPendingRows == 8 && kMaxShortRows == 2 * kRowsAPass);
 
 struct Arguments {
   StepTables step;
   Convolution conv;
   Gates gates;
   DeltaState state;
-  Rows<Act> pending_qkv;
-  Rows<float> pending_gates;
-  int ring;
   OutputNorm output;
-  int shares;  // of the sequences
+  int blocks;
+  bool early;  // see Call::may_let_next_start_early()
 };
 
-// A row's input to the recurrence. The rows to replay come first.
-struct alignas(16) Input {
-  float qkv[3][kSize];
-  float squares[2][kSize / kWarp];  // of q and k, by warp
-  float decay;
-  float beta;
+// The extra piece spreads the rows over the banks.
+using Vector = Act[kSize + kPiece];
+
+struct Memory {
+  // Of each thread's two rows of S, four floats in every 16.
+  float4 state[kSteps][2][kThreads];
+  // The pending rows and then the new ones.
+  Vector keys[kPendingRows + kMaxShortRows];
+  Vector queries[kMaxShortRows];
+  Vector values[kMaxShortRows];  // and then the results
+  float decays[kPendingRows + kMaxShortRows];
+  float betas[kMaxShortRows];
+  Piece norm_weights[OutputNorm::kLanes];
 };
 
-// What the kernel needs of a sequence.
-struct Work {
-  int slot;
-  int position;
-  int first_row;
-  int rows;
-  int committed;
-  int replays;
-  int save_slots[kMaxShortRows];  // that also take the state after each row, or kNoSlot
-};
+STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
 
-// Each of the first three groups of 128 threads takes a channel of q, k or v.
-STRAIT_DEVICE void prepare_channel(const Arguments& a, const Work& work, const Work& next, int head,
-                                   Input* inputs) {
-  const int part = threadIdx.x / kSize;
-  const int index = threadIdx.x % kSize;
-  const op::DeltaShape& shape = a.state.shape;
-  const bool active = index < (part == 2 ? shape.value_size : shape.key_size);
-  const int channel = (active ? index : 0) + (part == 0   ? a.state.q_at(head)
-                                              : part == 1 ? a.state.k_at(head)
-                                                          : a.state.v_at(head));
-  // Several value heads share a key head; the first keeps its history.
-  const bool keeps = active && (part == 2 || shape.leads(head));
-  const auto pending = [&](int position) -> Act& {
-    return a.pending_qkv[work.slot][position % a.ring * shape.channels() + channel];
-  };
-  const auto publish = [&](Input& input, float value) {
-    value = active ? value : 0;
-    input.qkv[part][index] = value;
-    if (part < 2) input.squares[part][index / kWarp] = reduce_lanes(value * value, Sum{});
-  };
+// An MMA gives a lane two columns of every 8. Keys and queries are kept in the order that makes
+// those four floats in a row of S: of 16 elements, the even pairs and then the odd ones.
+STRAIT_DEVICE int place_of_pair(int element) {
+  return (element & -16) + element / 2 % 2 * 8 + element % 16 / 4 * 2;
+}
+STRAIT_DEVICE uint2& half_of_piece(Vector& vector, int first, int half) {
+  return reinterpret_cast<uint2&>(vector[place_of_pair(first + 2 * half)]);
+}
 
-  float taps[kCudaMaxTaps];
-  float window[kCudaMaxTaps];  // newest first
+// Two channels of q, k or v, through the convolution.
+class ChannelPair {
+ public:
+  STRAIT_DEVICE ChannelPair(const Arguments& a, const Sequence& sequence, int head)
+      : conv_(a.conv), sequence_(sequence) {
+    const op::DeltaShape& shape = a.state.shape;
+    const int part = threadIdx.x / (kSize / 2);
+    const int index = 2 * threadIdx.x % kSize;
+    if (part > 2) return;
+    column_ = part == 0   ? &memory().queries[0][place_of_pair(index)]
+              : part == 1 ? &memory().keys[kPendingRows][place_of_pair(index)]
+                          : &memory().values[0][index];
+    const bool exists = index < (part == 2 ? shape.value_size : shape.key_size);
+    rows_ = exists ? sequence.rows : 0;
 #pragma unroll
-  for (int back = 0; back < kCudaMaxTaps; ++back) {
-    taps[back] = a.conv.tap(channel, back);
-    window[back] = back > 0 && a.conv.remembers(work.position, back)
-                       ? static_cast<float>(a.conv.past(work.slot, work.position - back)[channel])
-                       : 0;
+    for (int row = 0; row < kMaxShortRows; ++row) {
+      if (row >= rows_) staged(row) = 0;
+    }
+    if (!exists) return;
+    channel_ = index + (part == 0   ? a.state.q_at(head)
+                        : part == 1 ? a.state.k_at(head)
+                                    : a.state.v_at(head));
+    // Several value heads share a key head; the first keeps its history.
+    keeps_ = part == 2 || shape.leads(head);
+#pragma unroll
+    for (int back = 1; back < kCudaMaxTaps; ++back)
+      window_[back] = conv_.remembers(sequence.position, back) ? past(sequence.slot, -back) : 0;
+    taps_ = conv_.taps_of_pair(channel_);
   }
-  if (const int back = threadIdx.x % 16;
-      next.rows > 0 && back > 0 && a.conv.remembers(next.position, back))
-    prefetch_line(a.conv.past(next.slot, next.position - back) + channel);
-  for (int i = 0; i < work.replays; ++i)
-    publish(inputs[i], pending(work.position - work.replays + i));
-  await_previous();
 
-  Act coming = a.conv.x[work.first_row][channel];
-  for (int i = 0; i < work.rows; ++i) {
-    const Act x = coming;
-    if (i + 1 < work.rows) coming = a.conv.x[work.first_row + i + 1][channel];
-    window[0] = x;
-    float sum = 0;
+  STRAIT_DEVICE void fetch() const {
+#pragma unroll 1
+    for (int row = 0; row < rows_; ++row)
+      copy_word_async(shared_address(&staged(row)), conv_.x[sequence_.first_row + row] + channel_);
+  }
+
+  // Replaces what has been fetched with the results.
+  STRAIT_DEVICE void convolve(std::span<const Save> saves) {
+#pragma unroll 1
+    for (int row = 0; row < rows_; ++row) {
+      window_[0] = staged(row);
+      float2 sums{};
 #pragma unroll
-    for (int back = kCudaMaxTaps - 1; back >= 0; --back) sum += taps[back] * window[back];
+      for (int back = kCudaMaxTaps - 1; back >= 0; --back) {
+        sums.x += taps_[kCudaMaxTaps - 1 - back] * unpack(window_[back]).x;
+        sums.y += taps_[2 * kCudaMaxTaps - 1 - back] * unpack(window_[back]).y;
+        if (back > 0) window_[back] = window_[back - 1];
+      }
+      staged(row) = pack(silu(sums.x), silu(sums.y));
+      if (!keeps_) continue;
+      past(sequence_.slot, row) = window_[0];
+      const int slot = slot_saved_after(saves, row + 1);
+      if (slot == kNoSlot) continue;
 #pragma unroll
-    for (int back = kCudaMaxTaps - 1; back > 0; --back) window[back] = window[back - 1];
-    const Act mixed = silu(sum);
-    publish(inputs[work.replays + i], mixed);
-    if (!keeps) continue;
-    const int position = work.position + i;
-    a.conv.past(work.slot, position)[channel] = x;
-    if (i >= work.committed) pending(position) = mixed;
-    if (work.save_slots[i] == kNoSlot) continue;
-#pragma unroll
-    for (int back = 1; back < kCudaMaxTaps; ++back) {
-      if (a.conv.remembers(position + 1, back)) {
-        a.conv.past(work.save_slots[i], position + 1 - back)[channel] = window[back];
+      for (int back = 1; back < kCudaMaxTaps; ++back) {
+        if (conv_.remembers(sequence_.position + row + 1, back))
+          past(slot, row + 1 - back) = window_[back];
       }
     }
   }
-}
-
-// The first threads of the last group take a row's gates each.
-STRAIT_DEVICE void prepare_gates(const Arguments& a, const Work& work, int head, float2 constants,
-                                 Input* inputs) {
-  const int index = threadIdx.x % kSize;
-  const int row = index - work.replays;
-  if (row >= work.rows) return;
-  const auto pending = [&]() -> float2& {
-    return reinterpret_cast<float2*>(
-        a.pending_gates[work.slot])[(work.position + row) % a.ring * a.state.shape.value_heads +
-                                    head];
-  };
-  const float2 gates = row < 0 ? pending() : a.gates.at(work.first_row + row, head, constants);
-  if (row >= work.committed) pending() = gates;
-  inputs[index].decay = expf(gates.x);
-  inputs[index].beta = gates.y;
-}
-
-STRAIT_DEVICE float dot(float4 a, float4 b) {
-  return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
-}
-
-STRAIT_DEVICE float inverse_length(const float (&squares)[4]) {
-  return rsqrtf(squares[0] + squares[1] + squares[2] + squares[3] + kKeyEpsilon);
-}
-
-// A head's state on its way to the start of shared memory, where it waits while the registers are
-// busy with the convolution, or with the sequence before.
-class ArrivingState {
- public:
-#ifdef STRAIT_HOPPER
-  STRAIT_DEVICE ArrivingState() {
-    if (threadIdx.x == 0) barrier().open(1);
-    fence_for_engines();
-  }
-  STRAIT_DEVICE void start(const float* state, int bytes) {
-    if (threadIdx.x != 0) return;
-    barrier().arrive_expecting(bytes);
-    copy_bulk(shared_address(shared_memory()), state, bytes, kReadOnce, barrier());
-  }
-  STRAIT_DEVICE void sync_block() {
-    __syncthreads();
-    barrier().await(arrived_++);
-  }
 
  private:
-  STRAIT_DEVICE static Barrier& barrier() {
-    __shared__ Barrier one;
-    return one;
+  STRAIT_DEVICE uint32_t& staged(int row) const {
+    return *reinterpret_cast<uint32_t*>(column_ + row * (kSize + kPiece));
+  }
+  STRAIT_DEVICE uint32_t& past(int slot, int row) const {
+    return *reinterpret_cast<uint32_t*>(conv_.past(slot, sequence_.position + row) + channel_);
   }
 
-  int arrived_ = 0;
-#else
-  STRAIT_DEVICE void start(const float* state, int bytes) {
-    for (int i = 16 * threadIdx.x; i < bytes; i += 16 * kThreads)
-      copy_async(shared_address(shared_memory()) + i, state + i / 4, true);
-    commit_copies();
-  }
-  STRAIT_DEVICE void sync_block() {
-    wait_for_copies<0>();
-    __syncthreads();
-  }
-#endif
+  const Convolution& conv_;
+  const Sequence& sequence_;
+  Act* column_;
+  int channel_;
+  int rows_ = 0;
+  bool keeps_;
+  Piece taps_;
+  uint32_t window_[kCudaMaxTaps];  // newest first
 };
 
-// A lane's share of a head's state.
-template <bool kFullSize>
+// The updates that make S the state after some of the new rows: decay S + deltas keys.
+struct Updates {
+  float decay;
+  Fragment deltas[3];
+
+  // Columns 16 step to 16 step + 15 of the warp's rows, as two MMAs leave them.
+  STRAIT_DEVICE void apply(int step, float (&sums)[2][4]) const {
+    const float4 upper = memory().state[step][0][threadIdx.x];
+    const float4 lower = memory().state[step][1][threadIdx.x];
+    const float stored[2][4] = {{upper.x, upper.y, lower.x, lower.y},
+                                {upper.z, upper.w, lower.z, lower.w}};
+    // A lane has the deltas of new rows quad_lane() and quad_lane() + 4 side by side.
+    const int index = lane_id() % 8;
+    const int row = lane_id() % 16 < 8 ? index : kPendingRows + index / 2 + index % 2 * kRowsAPass;
+    const Fragment keys =
+        load_blocks<true>(shared_address(&memory().keys[row][16 * step + lane_id() / 16 * 8]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float added[4] = {};
+#pragma unroll
+      for (int plane = 2; plane >= 0; --plane)
+        mma(added, deltas[plane], keys.at[2 * half], keys.at[2 * half + 1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[half][i] = stored[half][i] * decay + added[i];
+    }
+  }
+};
+
+// A warp's rows of a head's state.
 class State {
  public:
-  STRAIT_DEVICE State(const op::DeltaShape& shape, bool fresh) : shape_(shape) {
-    const auto* arrived = reinterpret_cast<const float4*>(shared_memory());
+  // Starts to bring the state and its pending rows to the chip.
+  STRAIT_DEVICE State(const DeltaState& stored, const StepTables::Member& sequence, int head)
+      : stored_(stored), sequence_(sequence), head_(head) {
+    const int pending = sequence.position - sequence.folded;
 #pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i)
-      at_[i] = holds(i) && !fresh ? arrived[index_of(i)] : float4{};
-  }
-
-  STRAIT_DEVICE void store(float* head) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kQuads; ++i) {
-      if (!holds(i)) continue;
-      // __stcs, which clang's headers lack.
-      asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(head + 4 * index_of(i)),
-                   "f"(at_[i].x), "f"(at_[i].y), "f"(at_[i].z), "f"(at_[i].w)
-                   : "memory");
+    for (int i = 0; i < 4; ++i) {
+      const int row = 2 * quad_lane() + i % 2;
+      pending_[i] = row < pending && has_element(i / 2)
+                        ? stored.pending_delta(sequence.slot, head, row)[element(i / 2)]
+                        : 0;
     }
+    const int row = threadIdx.x / 16;
+    const int first = threadIdx.x % 16 * kPiece;
+    uint4 key{};
+    if (row < pending && first < stored.shape.key_size)
+      key = *reinterpret_cast<const uint4*>(stored.pending_key(sequence.slot, head, row) + first);
+    const float decay = static_cast<int>(threadIdx.x) < pending
+                            ? stored.pending_decay(sequence.slot, head, threadIdx.x)
+                            : 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* source = stored.row(sequence.slot, head, element(half)) + 4 * quad_lane();
+      const int end = has_element(half) && sequence.position > 0 ? end_of_lane() : 0;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        copy_async(shared_address(&memory().state[step][half][threadIdx.x]), source + 16 * step,
+                   16 * step < end);
+      }
+    }
+    if (row >= kPendingRows) return;
+    half_of_piece(memory().keys[row], first, 0) = {key.x, key.z};
+    half_of_piece(memory().keys[row], first, 1) = {key.y, key.w};
+    if (threadIdx.x < kPendingRows) memory().decays[threadIdx.x] = decay;
   }
 
-  STRAIT_DEVICE void take_in(const Input& input) {
-    const float k_scale = inverse_length(input.squares[1]);
-    const float decay = input.decay;
-    const float recalled = times(input.qkv[1]) * k_scale * decay;
-    const float mine = input.beta * (input.qkv[2][own_element()] - recalled) * k_scale;
-    const float other = __shfl_xor_sync(kAllLanes, mine, kRowLanes / 2);
-    const float deltas[] = {has_second() ? other : mine, has_second() ? mine : other};
+  // Takes in the next rows from `first` on, and replaces their values with their results.
+  STRAIT_DEVICE void take_in(int first) {
+    // For each row its key and then its query, so that a lane gets the sums with both.
+    const int index = lane_id() % 8;
+    const Vector& vector = index % 2 == 0 ? memory().keys[kPendingRows + first + index / 2]
+                                          : memory().queries[first + index / 2];
+    const Updates updates = updates_after(first);
+    float sums[4] = {};
+    float grams[4] = {};
+#pragma unroll 2
+    for (int step = 0; step < kSteps; step += 2) {
+      const Fragment x = load_blocks(shared_address(&vector[16 * step + lane_id() / 8 * 8]));
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 key = quad_of(input.qkv[1], i);
+      for (int i = 0; i < 2; ++i) {
+        float state[2][4];
+        updates.apply(step + i, state);
+        Fragment planes[2];
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        float4& s = at_[2 * i + row];
-        s = {s.x * decay + key.x * deltas[row], s.y * decay + key.y * deltas[row],
-             s.z * decay + key.z * deltas[row], s.w * decay + key.w * deltas[row]};
+        for (int n = 0; n < 4; ++n)
+          split(state[n / 2][n % 2 * 2], state[n / 2][n % 2 * 2 + 1], planes, n);
+#pragma unroll
+        for (const Fragment& plane : planes) mma(sums, plane, x.at[2 * i], x.at[2 * i + 1]);
+        mma(grams, {x.at[2 * i], 0, x.at[2 * i + 1], 0}, x.at[2 * i], x.at[2 * i + 1]);
+      }
+    }
+    solve(first, sums, {grams[0], grams[1]});
+  }
+
+  // Writes the state after so many of the new rows.
+  STRAIT_DEVICE void store(int rows, int slot) const {
+    const Updates updates = updates_after(rows);
+#pragma unroll 2
+    for (int step = 0; step < kSteps; ++step) {
+      float state[2][4];
+      updates.apply(step, state);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (!has_element(half) || 16 * step >= end_of_lane()) continue;
+        // __stcs, which clang's headers lack.
+        asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(
+                         stored_.row(slot, head_, element(half)) + 16 * step + 4 * quad_lane()),
+                     "f"(state[0][2 * half]), "f"(state[0][2 * half + 1]), "f"(state[1][2 * half]),
+                     "f"(state[1][2 * half + 1])
+                     : "memory");
       }
     }
   }
 
-  // The product of the row of own_element() with a query or a key.
-  STRAIT_DEVICE float times(const float (&vector)[kSize]) const {
-    float sums[2] = {};
+  // Adds the new rows that the stored state does not take in to its list.
+  STRAIT_DEVICE void keep_pending() const {
+    const int shift = sequence_.position - sequence_.folded_afterwards();
+    const auto is_kept = [&](int row) { return row < sequence_.rows && row + shift >= 0; };
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 four = quad_of(vector, i);
-      sums[0] += dot(at_[2 * i], four);
-      sums[1] += dot(at_[2 * i + 1], four);
+    for (int i = 0; i < 4; ++i) {
+      if (const int row = quad_lane() + i % 2 * kRowsAPass; is_kept(row) && has_element(i / 2))
+        stored_.pending_delta(sequence_.slot, head_, row + shift)[element(i / 2)] = fresh_[i];
     }
-    const float other = __shfl_xor_sync(kAllLanes, has_second() ? sums[0] : sums[1], kRowLanes / 2);
-    return reduce_lanes<kRowLanes / 2>((has_second() ? sums[1] : sums[0]) + other, Sum{});
+    const int row = kThreads / 16 - 1 - threadIdx.x / 16;
+    const int first = threadIdx.x % 16 * kPiece;
+    if (!is_kept(row) || first >= stored_.shape.key_size) return;
+    const uint2 even = half_of_piece(memory().keys[kPendingRows + row], first, 0);
+    const uint2 odd = half_of_piece(memory().keys[kPendingRows + row], first, 1);
+    *reinterpret_cast<uint4*>(stored_.pending_key(sequence_.slot, head_, row + shift) + first) = {
+        even.x, odd.x, even.y, odd.y};
+    if (first == 0) {
+      stored_.pending_decay(sequence_.slot, head_, row + shift) =
+          memory().decays[kPendingRows + row];
+    }
   }
-
-  STRAIT_DEVICE static int own_element() { return threadIdx.x / (kRowLanes / 2); }
 
  private:
-  STRAIT_DEVICE static bool has_second() { return own_element() % 2 == 1; }
-  STRAIT_DEVICE static int element_of(int i) { return threadIdx.x / kRowLanes * 2 + i % 2; }
-  STRAIT_DEVICE static int key_quad(int i) { return i * kRowLanes + threadIdx.x % kRowLanes; }
-  STRAIT_DEVICE static float4 quad_of(const float (&vector)[kSize], int i) {
-    return load_now(&vector[4 * key_quad(i)]);
+  STRAIT_DEVICE static int element(int half) {
+    return threadIdx.x / kWarp * 16 + quad() + 8 * half;
   }
-  STRAIT_DEVICE bool holds(int i) const {
-    return kFullSize ||
-           (element_of(i) < shape_.value_size && 4 * key_quad(i / 2) < shape_.key_size);
+  STRAIT_DEVICE bool has_element(int half) const {
+    return element(half) < stored_.shape.value_size;
   }
-  STRAIT_DEVICE int index_of(int i) const {
-    return element_of(i) * ((kFullSize ? kSize : shape_.key_size) / 4) + key_quad(i / 2);
+  STRAIT_DEVICE int end_of_lane() const { return stored_.shape.key_size - 4 * quad_lane(); }
+
+  STRAIT_DEVICE Updates updates_after(int rows) const {
+    // Lane j gets the product of the decays from row j on.
+    const int end = kPendingRows + rows;
+    float product = lane_id() < end ? memory().decays[lane_id()] : 1;
+#pragma unroll
+    for (int distance = 1; distance < kPendingRows + kMaxShortRows; distance *= 2)
+      product *= __shfl_down_sync(kAllLanes, product, distance);
+    const auto left_of = [&](int row) {
+      const float later = __shfl_sync(kAllLanes, product, row + 1);
+      return row < end ? later : 0;
+    };
+    const float old_shares[] = {left_of(2 * quad_lane()), left_of(2 * quad_lane() + 1)};
+    const float new_shares[] = {left_of(kPendingRows + quad_lane()),
+                                left_of(kPendingRows + kRowsAPass + quad_lane())};
+    Updates updates{__shfl_sync(kAllLanes, product, 0)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      split(pending_[2 * half] * old_shares[0], pending_[2 * half + 1] * old_shares[1],
+            updates.deltas, half);
+      split(fresh_[2 * half] * new_shares[0], fresh_[2 * half + 1] * new_shares[1], updates.deltas,
+            2 + half);
+    }
+    return updates;
   }
 
-  const op::DeltaShape& shape_;
-  float4 at_[2 * kQuads];
+  // Goes through a pass's rows in order. A lane has the state's products with its row's key and
+  // query, which each row before changes. Quad i has the products of the pass's i-th vector with
+  // those two.
+  STRAIT_DEVICE void solve(int first, float (&sums)[4], float2 grams) {
+    const int mine = quad_lane();
+    const auto of_quad = [&](float gram, int i) {
+      return __shfl_sync(kAllLanes, gram, 4 * i + mine);
+    };
+    const float k_scale = rsqrtf(of_quad(grams.x, 2 * mine) + kKeyEpsilon);
+    const float q_scale = rsqrtf((of_quad(grams.y, 2 * mine + 1) + kKeyEpsilon) *
+                                 static_cast<float>(stored_.shape.key_size));
+    const float beta = memory().betas[first + mine] * k_scale;
+    Act* values = memory().values[first + mine];
+    const float wanted[] = {values[element(0)], values[element(1)]};
+    float deltas[2] = {};
+#pragma unroll 1
+    for (int row = 0; row < min(sequence_.rows - first, kRowsAPass); ++row) {
+      const float decay = mine >= row ? memory().decays[kPendingRows + first + row] : 1;
+      const float2 with_key{of_quad(grams.x, 2 * row), of_quad(grams.y, 2 * row)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float& recalled = sums[2 * half];
+        float& result = sums[2 * half + 1];
+        if (mine == row) deltas[half] = beta * (wanted[half] - recalled * decay * k_scale);
+        const float delta = __shfl_sync(kAllLanes, deltas[half], row, 4);
+        if (mine < row) continue;
+        recalled = recalled * decay + with_key.x * delta;
+        result = result * decay + with_key.y * delta;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      values[element(half)] = sums[2 * half + 1] * q_scale;
+      if (first == 0) fresh_[2 * half] = deltas[half];
+      if (first != 0) fresh_[2 * half + 1] = deltas[half];
+    }
+  }
+
+  const DeltaState& stored_;
+  const StepTables::Member& sequence_;
+  int head_;
+  // The deltas of the lane's two elements, over their key's length: of pending rows 2 quad_lane()
+  // and the next, and of its new row in each pass.
+  float pending_[4];
+  float fresh_[4] = {};
 };
 
-STRAIT_DEVICE Work work_of(const StepTables& step, int sequence) {
-  const StepTables::Member& s = step.sequences[sequence];
-  return {s.slot, s.position, s.first_row, s.rows, s.rows - s.drafts, s.position - s.folded};
-}
-
-template <bool kFullSize>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     gdn_step_kernel(const __grid_constant__ Arguments a) {
-  __shared__ Input inputs[kMaxRows];
-  __shared__ alignas(16) Act cores[kMaxShortRows][kSize];
-  __shared__ Work works[kMostTurns + 1];
-  // The output gate and its norm's weight go through shared memory, as registers are short.
-  __shared__ uint4 gates[kMaxShortRows][OutputNorm::kLanes];
-  __shared__ Piece weights[OutputNorm::kLanes];
+  if (a.early) let_next_start();
+  if (blockIdx.x >= a.blocks) return hold_place();
   const op::DeltaShape& shape = a.state.shape;
+  const int index = blockIdx.x / shape.value_heads;
   const int head = blockIdx.x % shape.value_heads;
-  const int share = blockIdx.x / shape.value_heads;
-  if (share >= a.shares) return hold_place();
-  const int state_bytes = shape.value_size * shape.key_size * sizeof(float);
-  const int out_row = threadIdx.x % kSize / OutputNorm::kLanes;
+  const StepTables::Member sequence = a.step.sequences[index];
+  if (index >= a.step.header->short_sequences) return await_previous();
+  const std::span<const Save> saves = a.step.saves_of(sequence);
+
+  // The last threads have no channels. They take a row's gates each.
+  const int gated_row = kThreads - 1 - threadIdx.x;
+  const float2 constants = gated_row < kMaxShortRows ? a.gates.constants(head) : float2{};
+  // Half a warp finishes a row.
+  const int out_row = threadIdx.x / OutputNorm::kLanes;
   const int out_piece = threadIdx.x % OutputNorm::kLanes;
   const int out_column = head * shape.value_size + out_piece * kPiece;
   const bool in_head = out_piece * kPiece < shape.value_size;
-
-  ArrivingState arriving;
-  if (const int sequence = share + threadIdx.x * a.shares; threadIdx.x <= kMostTurns) {
-    Work& work = works[threadIdx.x];
-    work.rows = 0;
-    if (sequence < a.step.header->short_sequences) {
-      work = work_of(a.step, sequence);
-      for (int& slot : work.save_slots) slot = kNoSlot;
-      for (const Save& save : a.step.saves_of(a.step.sequences[sequence]))
-        work.save_slots[save.after - 1] = save.slot;
-    }
+  const bool writes = in_head && out_row < sequence.rows;
+  if (gated_row < OutputNorm::kLanes) {
+    memory().norm_weights[out_piece] =
+        in_head ? piece_of(a.output.norm.weight, out_piece * kPiece) : Piece{};
   }
-  __shared__ float2 constants;
-  if (threadIdx.x == 2 * kSize) constants = a.gates.constants(head);
-  if (threadIdx.x >= kThreads - OutputNorm::kLanes && in_head)
-    weights[out_piece] = piece_of(a.output.norm.weight, out_piece * kPiece);
+  ChannelPair channels(a, sequence, head);
+  State state(a.state, sequence, head);
+
+  await_previous();
+  channels.fetch();
+  uint4 output_gate{};
+  if (writes) {
+    output_gate =
+        *reinterpret_cast<const uint4*>(a.output.gate[sequence.first_row + out_row] + out_column);
+  }
+  if (gated_row < kMaxShortRows) {
+    const float2 gates = gated_row < sequence.rows
+                             ? a.gates.at(sequence.first_row + gated_row, head, constants)
+                             : float2{};
+    memory().decays[kPendingRows + gated_row] = expf(gates.x);
+    memory().betas[gated_row] = gates.y;
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  channels.convolve(saves);
   __syncthreads();
-  if (works[0].rows == 0) return await_previous();
-  arriving.start(a.state.row(works[0].slot, head, 0), state_bytes);
 
 #pragma unroll 1
-  for (int turn = 0;; ++turn) {
-    const Work& work = works[turn];
-    const Work& next = works[turn + 1];
-    const bool writes = in_head && out_row < work.rows;
-    if (threadIdx.x < 3 * kSize) {
-      prepare_channel(a, work, next, head, inputs);
-    } else {
-      await_previous();
-      if (writes) {
-        copy_async(shared_address(&gates[out_row][out_piece]),
-                   a.output.gate[work.first_row + out_row] + out_column, true);
-      }
-      commit_copies();
-      prepare_gates(a, work, head, constants, inputs);
-      wait_for_copies<0>();
-    }
-    arriving.sync_block();
-
-    State<kFullSize> state(shape, work.position == 0);
-    if (next.rows > 0) {
-      __syncthreads();
-      arriving.start(a.state.row(next.slot, head, 0), state_bytes);
-    }
+  for (int first = 0; first < sequence.rows; first += kRowsAPass) state.take_in(first);
+  __syncthreads();
+  if (2 * warp_id() < sequence.rows) {
+    const Piece core = writes ? Piece(&memory().values[out_row][out_piece * kPiece]) : Piece{};
+    const Piece normed = a.output.apply(core, memory().norm_weights[out_piece], Piece(output_gate));
+    if (writes) store(a.output.out, sequence.first_row + out_row, out_column, normed);
+  }
+  state.keep_pending();
+  const int folded_rows = sequence.folded_afterwards() - sequence.position;
 #pragma unroll 1
-    for (int row = -work.replays; row < work.rows; ++row) {
-      const Input& input = inputs[work.replays + row];
-      state.take_in(input);
-      if (row < 0) continue;
-      cores[row][state.own_element()] = state.times(input.qkv[0]) *
-                                        inverse_length(input.squares[0]) *
-                                        rsqrtf(static_cast<float>(shape.key_size));
-      if (row + 1 == work.committed) state.store(a.state.row(work.slot, head, 0));
-      if (work.save_slots[row] != kNoSlot) state.store(a.state.row(work.save_slots[row], head, 0));
-    }
-    const int row = work.first_row + out_row;
-    const bool last = next.rows == 0;
-    __syncthreads();
-
-    if (threadIdx.x >= 3 * kSize) {
-      const Piece core = writes ? Piece(&cores[out_row][out_piece * kPiece]) : Piece{};
-      const Piece normed =
-          a.output.apply(core, weights[out_piece], Piece(gates[out_row][out_piece]));
-      if (writes) store(a.output.out, row, out_column, normed);
-    }
-    if (last) return;
+  for (int i = folded_rows > 0 ? -1 : 0; i < sequence.saves; ++i) {
+    const Save save = i < 0 ? Save{folded_rows, sequence.slot} : saves[i];
+    state.store(save.after, save.slot);
   }
 }
 
 }  // namespace
 
 void gdn_step(const Call& call) {
-  const auto& delta = call.op<op::DeltaRule>();
-  const int heads = delta.shape.value_heads;
-  const int sequences = call.shape.short_sequences;
-  const int turns =
-      std::min(ceil_div(sequences, std::max(2 * call.gpu.multiprocessors / heads, 1)), kMostTurns);
-  const int shares = ceil_div(sequences, turns);
-  const bool full_size = delta.shape.key_size == kSize && delta.shape.value_size == kSize;
-  call.start_on_half(full_size ? gdn_step_kernel<true> : gdn_step_kernel<false>, heads * shares,
-                     kThreads, kSize * kSize * sizeof(float),
-                     {call.step, Convolution::of(call), Gates::of(call), DeltaState::of(call),
-                      call.value(delta.pending_qkv), call.value<float>(delta.pending_gates),
-                      delta.ring, OutputNorm::of(call), shares});
+  const DeltaState state = DeltaState::of(call);
+  const int blocks = state.shape.value_heads * call.shape.short_sequences;
+  call.start_on_half(gdn_step_kernel, blocks, kThreads, sizeof(Memory),
+                     {call.step, Convolution::of(call), Gates::of(call), state,
+                      OutputNorm::of(call), blocks, call.may_let_next_start_early()});
 }
 
 }  // namespace strait::cuda

@@ -279,7 +279,7 @@ __global__ void __launch_bounds__(kThreads, 2) read_kernel(const __grid_constant
   if (projects) {
     // The last blocks often have nothing to mix.
     norm.stage(/*stores=*/blockIdx.x + a.streams >= a.down_blocks, [] { await_previous(); });
-    keep(weights.times(StagedRows(a.staging(kCudaHeldWidth)).from(warp * kCudaHeldColumns)),
+    keep(weights.times(a.staging(kCudaHeldWidth), warp * kCudaHeldColumns),
          [](int, float sum) { return sum; });
     const int row = threadIdx.x / 16;
     const int feature = 16 * tile + threadIdx.x % 16;
@@ -313,7 +313,7 @@ __global__ void __launch_bounds__(kThreads, 2) read_kernel(const __grid_constant
     return arrived;
   });
   __syncthreads();
-  keep(weights.times(StagedRows(a.staging(kCudaHeldColumns))), [&](int i, float sum) {
+  keep(weights.times(a.staging(kCudaHeldColumns), 0), [&](int i, float sum) {
     if (warp_mixes) place(i) = kAbsent;
     return __uint_as_float(uint32_t{normed[i]} << 16) * sigmoid(rounded(sum));
   });

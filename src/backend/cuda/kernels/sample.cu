@@ -341,14 +341,14 @@ __global__ void commit_kernel(const __grid_constant__ Arguments a) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   const StepTables::Header header = *a.step.header;
   if (index >= header.sequences) return await_previous();
-  const Sequence sequence = a.step.sequences[index];
+  const StepTables::Member sequence = a.step.sequences[index];
   await_previous();
   const int committed = sequence.rows - sequence.drafts;
   const auto token = [&](int row) { return a.step.rows[sequence.first_row + row].token; };
   const auto sampled_from = [&](int row) { return a.step.outputs[sequence.output_of(row)].token; };
   const int rows = committed + sequence.accepted_drafts(token, sampled_from);
   header.accepted[index] = rows - committed;
-  a.progress[sequence.slot] = {sequence.position + rows, sequence.position + committed,
+  a.progress[sequence.slot] = {sequence.position + rows, sequence.folded_afterwards(),
                                sequence.outputs > 0 ? sampled_from(rows - 1) : 0};
   for (const Save& save : a.step.saves_of(sequence)) {
     const int saved = sequence.position + save.after;

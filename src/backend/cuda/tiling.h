@@ -1,6 +1,8 @@
 #pragma once
 
-#include "backend/cuda/device/basics.cuh"
+#include <algorithm>
+
+#include "base/portable.h"
 
 namespace strait::cuda {
 
@@ -16,14 +18,14 @@ struct Tiling {
   int gated;
 
   STRAIT_PORTABLE int tiles() const { return ceil_div(rows, 16); }
-  STRAIT_DEVICE bool is_gated(int tile) const { return 8 * tile < gated; }
+  STRAIT_PORTABLE bool is_gated(int tile) const { return 8 * tile < gated; }
 
   // Past the end it repeats the last rows.
-  STRAIT_DEVICE TileRows rows_of(int tile, int group = 0) const {
+  STRAIT_PORTABLE TileRows rows_of(int tile, int group = 0) const {
     const int first = group * rows;
     if (is_gated(tile)) return {first + 8 * tile, first + 8 * tile + gated};
     const int last = round_up(rows, 8) - 8;
-    return {first + min(16 * tile, last), first + min(16 * tile + 8, last)};
+    return {first + std::min(16 * tile, last), first + std::min(16 * tile + 8, last)};
   }
 };
 
