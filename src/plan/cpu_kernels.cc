@@ -40,7 +40,7 @@ class KernelChooser {
       return take_sampler("propose", propose->logits);
     }
     if (fuser_.sees<op::Convolve, op::DecayGates, op::DeltaRule>()) {
-      return take_gdn(fuser_.peek<op::Convolve>()->taps, *fuser_.peek<op::DeltaRule>(2));
+      return take_gdn(*fuser_.peek<op::DeltaRule>(2));
     }
     if (fuser_.sees<op::Add, op::Norm>() &&
         fuser_.peek<op::Add>()->out == fuser_.peek<op::Norm>(1)->x) {
@@ -94,24 +94,25 @@ class KernelChooser {
     add_quantised_scratch(experts.out, experts.x, {experts.matrix});
   }
 
-  // A tile if any of the matrices is quantised, and the input as int8 if any takes it so.
+  // The input as int8 if any of the matrices takes it so, and a tile if any other is quantised.
   void add_quantised_scratch(ValueId result, ValueId x, const std::vector<WeightId>& matrices) {
     const Plan& plan = fuser_.plan();
-    const auto any_matrix = [&](auto test) {
-      return std::ranges::any_of(matrices,
-                                 [&](WeightId id) { return test(plan.weights[id].format); });
+    const auto takes_int8 = [&](WeightId id) {
+      return plan.dtype != DType::kF32 && has_integer_codes(plan.weights[id].format);
     };
-    if (!any_matrix([](Format format) { return format != Format::kFloat; })) return;
-    add_tile(result, "unpacked", kWeightTileFloats);
-    if (plan.dtype == DType::kF32 || !any_matrix(has_integer_codes)) return;
-
-    // A row of x has an input for each expert, if they differ.
-    const int columns = plan.weights[matrices.front()].columns;
-    const int64_t steps = plan.values[x].width / columns * ceil_div(columns, kStepTerms);
-    const Extent extent = plan.values[x].extent;
-    add(result, "input_codes", DType::kI8, WideReason::kNone, steps * kStepTerms, extent);
-    add(result, "input_scales", DType::kF32, WideReason::kQuantisationScales,
-        steps * kInputScaleFloats, extent);
+    const auto is_widened = [&](WeightId id) {
+      return plan.weights[id].quantised() && !takes_int8(id);
+    };
+    if (std::ranges::any_of(matrices, takes_int8)) {
+      // A row of x has an input for each expert, if they differ.
+      const int columns = plan.weights[matrices.front()].columns;
+      const int64_t steps = plan.values[x].width / columns * input_steps(columns);
+      const Extent extent = plan.values[x].extent;
+      add(result, "input_codes", DType::kI8, WideReason::kNone, steps * kStepTerms, extent);
+      add(result, "input_scales", DType::kF32, WideReason::kQuantisationScales,
+          steps * kInputScaleFloats, extent);
+    }
+    if (std::ranges::any_of(matrices, is_widened)) add_tile(result, "unpacked", kWeightTileFloats);
   }
 
   void take_attend(const op::Attend& attend) {
@@ -155,12 +156,13 @@ class KernelChooser {
     fuser_.take("embed_ngrams", 1);
   }
 
-  void take_gdn(int taps, const op::DeltaRule& rule) {
+  void take_gdn(const op::DeltaRule& rule) {
     const op::DeltaShape& shape = rule.shape;
     fuser_.take("gdn_step", 3);
-    add_tile(rule.out, "operands", (3 * (kDeltaRows + taps) + taps) * delta_stride(shape));
+    add_tile(rule.out, "operands", 3 * kDeltaRows * delta_stride(shape));
     add_floats(rule.out, "draft_state", WideReason::kRecurrentState,
                int64_t{options_.threads} * shape.key_size * kDeltaColumns);
+    add_tile(rule.out, "sums", kDeltaChunkFloats);
   }
 
   void take_sampler(std::string_view kernel, ValueId logits) {

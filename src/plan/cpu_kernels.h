@@ -37,6 +37,11 @@ inline constexpr int kOperandRows = 128;
 inline constexpr int kStepTerms = 32;
 inline constexpr int kInputScaleFloats = 8;
 
+// The room for a row of that input. An odd number of lines spreads rows over the cache's sets.
+constexpr int64_t input_steps(int64_t columns) {
+  return 2 * (ceil_div<int64_t>(columns, 2 * kStepTerms) | 1);
+}
+
 // A thread's room for the part of a quantised matrix that it has unpacked.
 inline constexpr int kWeightTileFloats = kPanelWidth * kBlockDepth;
 
@@ -55,6 +60,9 @@ constexpr int input_block(Format format) {
 // them.
 inline constexpr int kDeltaRows = 32;
 inline constexpr int kDeltaColumns = 32;
+
+// A thread's room for taking those rows as matrix products.
+inline constexpr int kDeltaChunkFloats = 35 * 1024;
 
 constexpr int delta_stride(const op::DeltaShape& shape) {
   return round_up(std::max(shape.key_size, shape.value_size), 16);

@@ -30,6 +30,16 @@ struct SmallWeight {
   explicit operator bool() const { return data != nullptr; }
 };
 
+// Calls body(row) for each of `count` rows. Work too small to share stays on this thread.
+template <class Body>
+void share_rows(Pool& pool, int count, int64_t width, const Body& body) {
+  constexpr int64_t kTaskElements = 4096;
+  const auto batch = static_cast<int>(ceil_div(kTaskElements, width));
+  pool.run(ceil_div(count, batch), [&](int task, int) {
+    for (int row = task * batch; row < std::min(count, (task + 1) * batch); ++row) body(row);
+  });
+}
+
 // What a kernel sees of the step that runs.
 struct Context {
   const Schedule& schedule;
@@ -85,15 +95,10 @@ struct Context {
     return step.pages[sequence.first_page + position / kPageTokens];
   }
 
-  // Calls body(row) for each row of a value. Work too small to share stays on this thread.
+  // Calls body(row) for each row of a value.
   template <class Body>
   void for_rows(ValueId id, const Body& body) const {
-    constexpr int64_t kTaskElements = 16384;
-    const int count = rows(id);
-    const auto batch = static_cast<int>(ceil_div(kTaskElements, schedule.plan.values[id].width));
-    pool.run(ceil_div(count, batch), [&](int task, int) {
-      for (int row = task * batch; row < std::min(count, (task + 1) * batch); ++row) body(row);
-    });
+    share_rows(pool, rows(id), schedule.plan.values[id].width, body);
   }
 };
 

@@ -1,138 +1,6 @@
-// Convolve, DecayGates and DeltaRule in one kernel, recurrent for every length: the state's columns
-// are independent, so a band of them stays in the L1 cache through many rows.
+// Convolve, DecayGates and DeltaRule in one kernel.
 
 namespace strait::cpu::HWY_NAMESPACE {
-
-// A head's state is stored band by band, each as key_size rows of this many columns or fewer.
-inline constexpr int kBandColumns = 2 * kLanes;
-static_assert(kBandColumns <= kDeltaColumns);
-
-struct BandVectors {
-  Vector low;
-  Vector high;
-};
-
-// One band of a state. kWhole says that it is kBandColumns wide.
-template <bool kWhole>
-struct Band {
-  int keys;
-  int columns;
-
-  HWY_INLINE int width() const { return kWhole ? kBandColumns : columns; }
-  HWY_INLINE BandVectors get(const float* row) const {
-    return {load(row, width()), load(row + kLanes, width() - kLanes)};
-  }
-  HWY_INLINE void put(BandVectors values, float* row) const {
-    store(values.low, row, width());
-    store(values.high, row + kLanes, width() - kLanes);
-  }
-  static HWY_INLINE BandVectors multiply_add(BandVectors a, float b, BandVectors sum) {
-    return {hn::MulAdd(a.low, splat(b), sum.low), hn::MulAdd(a.high, splat(b), sum.high)};
-  }
-
-  static HWY_INLINE BandVectors add(BandVectors a, BandVectors b) {
-    return {hn::Add(a.low, b.low), hn::Add(a.high, b.high)};
-  }
-
-  // Calls body(key, key % 2). Even and odd keys have their own sums, lest each wait for the last.
-  template <class Body>
-  HWY_INLINE void for_keys(Body body) const {
-    int64_t i = 0;
-    for (; i + 2 <= keys; i += 2) {
-      body(i, 0);
-      body(i + 1, 1);
-    }
-    if (i < keys) body(i, 0);
-  }
-
-  // S'k
-  HWY_INLINE BandVectors recall(const float* state, const float* k) const {
-    BandVectors sums[2] = {{zeros(), zeros()}, {zeros(), zeros()}};
-    for_keys([&](int64_t i, int odd)
-                 HWY_ATTR { sums[odd] = multiply_add(get(state + i * width()), k[i], sums[odd]); });
-    return add(sums[0], sums[1]);
-  }
-
-  static HWY_INLINE BandVectors updated(BandVectors state, float decay, float key,
-                                        BandVectors delta) {
-    return multiply_add(delta, key,
-                        {hn::Mul(state.low, splat(decay)), hn::Mul(state.high, splat(decay))});
-  }
-
-  // Takes in a pending row.
-  HWY_INLINE void replay(float* state, const float* k, float decay, const float* deltas) const {
-    const BandVectors delta = get(deltas);
-    for (int64_t i = 0; i < keys; ++i)
-      put(updated(get(state + i * width()), decay, k[i], delta), state + i * width());
-  }
-
-  // Takes in one row, whose value it replaces with the output. `recalled` is S'k for this row
-  // before the call and for `next_k` after it, so each row makes one pass over the state. The last
-  // row prefetches the next band.
-  template <bool kLast>
-  HWY_INLINE void update(const float* from, float* to, const float* q, const float* k,
-                         const float* next_k, float decay, float beta, float* value,
-                         float* kept_delta, BandVectors& recalled, const float* next_band) const {
-    const BandVectors error = multiply_add(recalled, -decay, get(value));
-    const BandVectors delta{hn::Mul(error.low, splat(beta)), hn::Mul(error.high, splat(beta))};
-    if (kept_delta != nullptr) put(delta, kept_delta);
-    BandVectors outs[2] = {{zeros(), zeros()}, {zeros(), zeros()}};
-    BandVectors recalls[2] = {outs[0], outs[0]};
-    for_keys([&](int64_t i, int odd) HWY_ATTR {
-      if (kLast) prefetch(next_band + i * width(), kBandColumns);
-      const BandVectors state = updated(get(from + i * width()), decay, k[i], delta);
-      put(state, to + i * width());
-      outs[odd] = multiply_add(state, q[i], outs[odd]);
-      if (!kLast) recalls[odd] = multiply_add(state, next_k[i], recalls[odd]);
-    });
-    recalled = add(recalls[0], recalls[1]);
-    put(add(outs[0], outs[1]), value);
-  }
-};
-
-// Up to kDeltaRows consecutive rows of one value head, ready for the recurrence.
-struct DeltaRows {
-  int count;
-  int first_draft;                  // rows from here on leave the state as it is
-  float* saved_states[kDeltaRows];  // the slot that also takes the state after each row, or null
-  Table<float> q;
-  Table<float> k;
-  Table<float> v;
-  Table<float> draft_deltas;
-  float decays[kDeltaRows];
-  float betas[kDeltaRows];
-};
-
-template <bool kWhole>
-HWY_NOINLINE void advance_band(const DeltaRows& rows, int column, int columns, float* state,
-                               float* draft_state, int64_t offset_in_slot) {
-  const Band<kWhole> band{static_cast<int>(rows.k.width), columns};
-  const int size = band.keys * columns;
-  BandVectors recalled = band.recall(state, rows.k[0]);
-  const float* from = state;
-  for (int row = 0; row < rows.count; ++row) {
-    float* to = row < rows.first_draft ? state : draft_state;
-    float* kept =
-        row < rows.first_draft ? nullptr : rows.draft_deltas[row - rows.first_draft] + column;
-    if (row + 1 < rows.count) {
-      band.template update<false>(from, to, rows.q[row], rows.k[row], rows.k[row + 1],
-                                  rows.decays[row], rows.betas[row], rows.v[row] + column, kept,
-                                  recalled, nullptr);
-    } else {
-      band.template update<true>(from, to, rows.q[row], rows.k[row], nullptr, rows.decays[row],
-                                 rows.betas[row], rows.v[row] + column, kept, recalled,
-                                 state + size);
-    }
-    if (float* saved = rows.saved_states[row]) convert(to, size, saved + offset_in_slot);
-    from = to;
-  }
-}
-
-template <bool kWhole>
-HWY_NOINLINE void replay_band(int keys, int columns, float* state, const float* k, float decay,
-                              const float* deltas) {
-  Band<kWhole>{keys, columns}.replay(state, k, decay, deltas);
-}
 
 // The work of one sequence on one key head, with the value heads that use it. It owns their
 // channels of the rings.
@@ -151,7 +19,9 @@ class GdnTask {
         first_draft_(sequence.position + sequence.rows - sequence.drafts),
         x_(context, conv_, sequence, conv_.taps - 1),
         operands_(context.per_thread<float>(launch.scratch[0])[thread]),
-        draft_state_(context.per_thread<float>(launch.scratch[1])[thread]) {}
+        draft_state_(context.per_thread<float>(launch.scratch[1])[thread]),
+        chunk_(
+            *reinterpret_cast<DeltaChunk*>(context.per_thread<float>(launch.scratch[2])[thread])) {}
 
   void run() const {
     // A short sequence fits one batch of rows, which is all that the draft state lasts for.
@@ -170,6 +40,10 @@ class GdnTask {
   }
 
  private:
+  static constexpr bool kMayChunk = kHasBf16Dots && std::is_same_v<T, BF16>;
+  static constexpr int kWindow = 4;  // taps of the convolution that are taken at once
+
+  bool is_short() const { return sequence_.rows <= kMaxShortRows; }
   int group() const { return shape_.value_heads / shape_.key_heads; }
   int value_head(int member) const {
     return shape_.interleaved ? member * shape_.key_heads + key_head_
@@ -190,11 +64,11 @@ class GdnTask {
             width};
   }
 
-  // Divides a query or a key by its length and by the root of `also`.
-  void normalise(float* x, int also) const {
+  // One over the length of a query or a key, and over the root of `also`.
+  float normaliser(const float* x, int also) const {
     constexpr float kEpsilon = 1e-6F;
     const float squares = sum_of_squares(x, shape_.key_size) + kEpsilon;
-    scale(x, shape_.key_size, 1 / std::sqrt(squares * static_cast<float>(also)));
+    return 1 / std::sqrt(squares * static_cast<float>(also));
   }
 
   // Brings the state up to date with the accepted drafts of the step before.
@@ -203,7 +77,7 @@ class GdnTask {
     const Table<float> keys{operands_, delta_stride(shape_), key_size};
     for (int row = 0; row < count; ++row) {
       convert(pending<T>(rule_.pending_keys, value_head(0), key_size)[row], key_size, keys[row]);
-      normalise(keys[row], 1);
+      scale(keys[row], key_size, normaliser(keys[row], 1));
     }
     for (int member = 0; member < group() && count > 0; ++member) {
       const int head = value_head(member);
@@ -228,7 +102,7 @@ class GdnTask {
     const int key_size = shape_.key_size;
     const int value_size = shape_.value_size;
     const int64_t stride = delta_stride(shape_);
-    const int64_t part = (kDeltaRows + conv_.taps) * stride;
+    const int64_t part = kDeltaRows * stride;
     DeltaRows rows{.count = count,
                    .first_draft = first_draft_ - first,
                    .q = {operands_, stride, key_size},
@@ -239,24 +113,32 @@ class GdnTask {
       if (row >= 0 && row < count)
         rows.saved_states[row] = context_.table<float>(rule_.state)[save.slot];
     }
-    const Table<float> taps{operands_ + 3 * part, stride};
-    prepare_channels(first, count, q_channel(), taps, rows.q);
-    prepare_channels(first, count, k_channel(), taps, rows.k);
+    convolve(first, count, q_channel(), rows.q);
+    convolve(first, count, k_channel(), rows.k);
     // The value heads share their keys, so only the first keeps them.
     const Table<T> draft_keys = pending<T>(rule_.pending_keys, value_head(0), key_size);
     for (int row = 0; row < count; ++row) {
       if (row >= rows.first_draft)
         convert(rows.k[row], key_size, draft_keys[row - rows.first_draft]);
-      normalise(rows.q[row], key_size);
-      normalise(rows.k[row], 1);
+      rows.q_factors[row] = normaliser(rows.q[row], key_size);
+      rows.k_factors[row] = normaliser(rows.k[row], 1);
+    }
+    const bool chunked = kMayChunk && DeltaChunk::takes(rows);
+    if (chunked) {
+      chunk_.take_keys(rows);
+    } else {
+      for (int row = 0; row < count; ++row) {
+        scale(rows.q[row], key_size, rows.q_factors[row]);
+        scale(rows.k[row], key_size, rows.k_factors[row]);
+      }
     }
     const Table<T> out = context_.table<T>(rule_.out);
     for (int member = 0; member < group(); ++member) {
       const int head = value_head(member);
-      prepare_channels(first, count, v_channel(head), taps, rows.v);
+      convolve(first, count, v_channel(head), rows.v);
       prepare_gates(first, head, rows);
       rows.draft_deltas = pending<float>(rule_.pending_deltas, head, value_size);
-      advance_head(rows, head, first == 0);
+      advance_head(rows, head, first == 0, chunked);
       for (int row = 0; row < count; ++row) {
         T* target = out[row_at(first + row)] + head * value_size;
         convert(rows.v[row], value_size, target);
@@ -266,57 +148,73 @@ class GdnTask {
     }
   }
 
-  void advance_head(const DeltaRows& rows, int head, bool afresh) const {
+  void advance_head(const DeltaRows& rows, int head, bool afresh, bool chunked) const {
     const Table<float> states = context_.table<float>(rule_.state);
+    if (kMayChunk && chunked) chunk_.take_decays(rows);
     for (int column = 0; column < shape_.value_size; column += kBandColumns) {
       const int columns = std::min(kBandColumns, shape_.value_size - column);
       const int64_t offset = band_at(head, column);
       float* state = states[sequence_.slot] + offset;
       if (afresh) std::fill_n(state, columns * shape_.key_size, 0.0F);
-      const auto advance = columns == kBandColumns ? advance_band<true> : advance_band<false>;
-      advance(rows, column, columns, state, draft_state_, offset);
+      if (kMayChunk && chunked) {
+        chunk_.advance_band(rows, column, state);
+      } else {
+        const auto advance = columns == kBandColumns ? advance_band<true> : advance_band<false>;
+        advance(rows, column, columns, state, draft_state_, offset);
+      }
     }
   }
 
   // The convolution's results at `count` positions.
-  void prepare_channels(int first, int count, int channel, const Table<float>& taps,
-                        const Table<float>& out) const {
-    convolve(first, count, channel, taps, out);
+  HWY_NOINLINE void convolve(int first, int count, int channel, const Table<float>& out) const {
+    // The window ends on the last tap. If that leaves too few for the first, zeros fill it up.
+    for (int tap = (conv_.taps - 1) % kWindow + 1 - kWindow; tap < conv_.taps; tap += kWindow) {
+      add_taps(tap, first, count, channel, out);
+    }
+    // In one loop with the sums, too few vectors would be in flight.
+    const float* end = out[count];
+    for (float* x = out[0]; x < end; x += kLanes) store(rounded<T>(silu<T>(load(x))), x);
     const Table<T> kept = context_.table<T>(conv_.out);
     for (int row = 0; row < count && kept; ++row)
       convert(out[row], out.width, kept[row_at(first + row)] + channel);
   }
 
-  // Stages the inputs, from taps - 1 positions before `first`, in the rows that results replace.
-  HWY_NOINLINE void convolve(int first, int count, int channel, Table<float> taps,
-                             Table<float> out) const {
+  // Slides kWindow taps down each vector of channels.
+  HWY_INLINE void add_taps(int first_tap, int first, int count, int channel,
+                           Table<float> out) const {
+    const auto width = static_cast<int>(out.width);
+    const T* rows[kDeltaRows + kWindow - 1];
+    for (int row = 0; row < count + kWindow - 1; ++row) {
+      const int position = first - (conv_.taps - 1) + first_tap + row;
+      rows[row] = position < 0 || first_tap + row < 0 ? nullptr : x_[position] + channel;
+      if (rows[row] == nullptr) continue;
+      if (has_row(position + kDeltaRows)) prefetch(x_[position + kDeltaRows] + channel, width);
+      if (is_short()) prefetch(rows[row] + width, width);  // the next head's
+    }
     const SmallWeight weight = context_.small_weight(conv_.weight);
-    const int tap_count = conv_.taps;
-    for (int tap = 0; tap < tap_count; ++tap) {
-      const int64_t weights = tap * shape_.channels() + channel;
-      for (int i = 0; i < out.width; i += kLanes)
-        store(load(weight, weights + i, out.width - i), taps[tap] + i);
-    }
-    for (int row = 0; row < count + tap_count - 1; ++row) {
-      const int position = first - (tap_count - 1) + row;
-      const T* x = position < 0 ? nullptr : x_[position] + channel;
-      if (has_row(position + kDeltaRows)) prefetch(x_[position + kDeltaRows] + channel, out.width);
-      for (int i = 0; i < out.width; i += kLanes) {
-        store(x == nullptr ? zeros() : load(x + i, out.width - i), out[row] + i);
+    for (int i = 0; i < width; i += kLanes) {
+      const auto input = [&](int row) HWY_ATTR {
+        return rows[row] == nullptr ? zeros() : load(rows[row] + i, width - i);
+      };
+      Vector taps[kWindow];
+      Vector window[kWindow];
+      HWY_UNROLL(4)
+      for (int j = 0; j < kWindow; ++j) {
+        const int64_t index = int64_t{first_tap + j} * shape_.channels() + channel + i;
+        taps[j] = index < 0 ? zeros() : load(weight, index, width - i);
+        hwy::Prefetch(weight.data + (index + width) * size_of(weight.dtype));  // the next head's
+        window[j] = j == 0 ? zeros() : input(j - 1);
       }
-    }
-    // Short loops over independent rows keep many vectors in flight.
-    for (int i = 0; i < out.width; i += kLanes) {
       for (int row = 0; row < count; ++row) {
-        Vector sum = zeros();
+        Vector sum = first_tap > 0 ? load(out[row] + i) : zeros();
         HWY_UNROLL(4)
-        for (int tap = 0; tap < tap_count; ++tap) {
-          sum = hn::MulAdd(load(taps[tap] + i), load(out[row + tap] + i), sum);
+        for (int j = 0; j < kWindow; ++j) {
+          window[j] = j + 1 < kWindow ? window[j + 1] : input(row + j);
+          sum = hn::MulAdd(taps[j], window[j], sum);
         }
         store(sum, out[row] + i);
       }
     }
-    for (float* x = out[0]; x < out[count]; x += kLanes) store(rounded<T>(silu(load(x))), x);
   }
 
   void prepare_gates(int first, int head, DeltaRows& rows) const {
@@ -355,16 +253,19 @@ class GdnTask {
   Ring<T> x_;
   float* operands_;
   float* draft_state_;
+  DeltaChunk& chunk_;
 };
 
 template <class T>
 void gdn_step(const Context& context, const Launch& launch) {
   const int heads = launch.find<op::DeltaRule>()->shape.key_heads;
   const int sequences = context.shape.sequences();
-  // By head first, so that each thread's share has a part of every long sequence.
+  // By head first, each thread's share has a part of every long sequence. By sequence first, it
+  // reads the states and rings in the order in which they lie.
+  const bool by_head = context.shape.long_sequences > 0;
   context.pool.run(heads * sequences, [&](int task, int thread) {
-    GdnTask<T>(context, launch, context.sequences[task % sequences], task / sequences, thread)
-        .run();
+    const Sequence& sequence = context.sequences[by_head ? task % sequences : task / heads];
+    GdnTask<T>(context, launch, sequence, by_head ? task / sequences : task % heads, thread).run();
   });
 }
 

@@ -1,4 +1,4 @@
-// Reading a packed step, for any Layout with integer codes, and the one form that all unpack to.
+// Reading a packed step, for any Layout with integer codes.
 
 namespace strait::cpu::HWY_NAMESPACE {
 
@@ -38,13 +38,13 @@ class PackedStep {
                                : kE2M1           ? 16
                                                  : kLayout.zero;
 
-  // With VNNI, unpacking lifts a fixed zero to kCentre, which spares the tiles an offset.
+  // With VNNI, a fixed zero can be lifted to kCentre, which spares each row an offset.
   static constexpr bool kCentred = kHasVnni && kZero != 0;
   static constexpr int kLift = kCentred ? kCentre - kZero : 0;
-  static constexpr DotKind kTileKind{kKind.groups, kKind.quads, kKind.run,
-                                     kCentred ? Zero::kCentred : kKind.zero,
-                                     input_block(kFormat) < kStepTerms};
-  static_assert(!kTileKind.halves_input || kLayout.group == 0);
+  static constexpr DotKind kLiftedKind{kKind.groups, kKind.quads, kKind.run,
+                                       kCentred ? Zero::kCentred : kKind.zero,
+                                       input_block(kFormat) < kStepTerms};
+  static_assert(!kLiftedKind.halves_input || kLayout.group == 0);
 
   HWY_INLINE PackedStep(const std::byte* strip, int step)
       : strip_(strip),
@@ -69,6 +69,10 @@ class PackedStep {
       return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTable.data()), codes);
     }
     return kKind.is_signed() ? hn::Xor(codes, hn::Set(kBytes, 128)) : codes;
+  }
+
+  HWY_INLINE Bytes lifted_quad(int index, int vector) const {
+    return hn::Add(quad(index, vector), hn::Set(kBytes, kLift));
   }
 
   HWY_INLINE Scaling of_block(int vector) const {
@@ -105,6 +109,7 @@ class PackedStep {
     }
   }
 
+  // Of the lifted quads.
   HWY_INLINE Scaling scaling(int group, int vector) const {
     const Scaling block = of_block(vector);
     Scaling result = block;
@@ -180,71 +185,33 @@ class PackedStep {
   const std::byte* step_;
 };
 
-// A byte for each weight and an f32 for each scale. No value has changed.
-struct alignas(kLineBytes) UnpackedStep {
-  uint8_t quads[kStepQuads][kQuadBytes];
-  struct {
-    float scales[kStripWidth];
-    float offsets[kStripWidth];
-  } groups[2];
-};
-
-// Fills target[0], target[stride], ... Each step prefetches `upcoming_bytes` more from `upcoming`,
-// and the end of those is returned.
-using Unpacker = const std::byte* (*)(const std::byte* strip, int first_step, int steps,
-                                      UnpackedStep* target, int stride, const std::byte* upcoming,
-                                      int upcoming_bytes);
-
-template <Format kFormat>
-HWY_NOINLINE const std::byte* unpack(const std::byte* strip, int first_step, int steps,
-                                     UnpackedStep* HWY_RESTRICT target, int stride,
-                                     const std::byte* upcoming, int upcoming_bytes) {
-  using Step = PackedStep<kFormat>;
-  for (int index = first_step; index < first_step + steps; ++index, target += stride) {
-    const Step step(strip, index);
-    prefetch(upcoming, upcoming_bytes);
-    upcoming += upcoming_bytes;
-    HWY_UNROLL(1)
-    for (int v = 0; v < kStripVectors; ++v) {
-      HWY_UNROLL(8)
-      for (int i = 0; i < kStepQuads; ++i) {
-        hn::Store(hn::Add(step.quad(i, v), hn::Set(kBytes, Step::kLift)), kBytes,
-                  target->quads[i] + 4 * v * kLanes);
-      }
-      HWY_UNROLL(2)
-      for (int group = 0; group < Step::kKind.groups; ++group) {
-        const Scaling scaling = step.scaling(group, v);
-        store(scaling.scale, target->groups[group].scales + v * kLanes);
-        store(scaling.offset, target->groups[group].offsets + v * kLanes);
-      }
-    }
-  }
-  return upcoming;
-}
-
-HWY_NOINLINE inline void dequantise_with(Unpacker unpacker, DotKind kind, const std::byte* strip,
-                                         int first_step, int steps, float* target) {
-  const Ints sign = hn::Set(kInts, kind.is_signed() ? 128 : 0);
-  for (int index = first_step; index < first_step + steps; ++index) {
-    UnpackedStep step;
-    unpacker(strip, index, 1, &step, 1, strip, 0);
-    for (int i = 0; i < kStepQuads; ++i, target += 4 * kStripWidth) {
-      const auto& group = step.groups[i < kind.quads ? 0 : 1];
-      for (int row = 0; row < kStripWidth; row += kLanes) {
-        Ints quad = hn::BitCast(kInts, hn::Load(kBytes, step.quads[i] + 4 * row));
-        for (int term = 0; term < 4; ++term, quad = hn::ShiftRight<8>(quad)) {
-          const Ints value = hn::Sub(hn::Xor(hn::And(quad, hn::Set(kInts, 255)), sign), sign);
-          store(hn::MulAdd(as_floats(value), load(group.scales + row), load(group.offsets + row)),
-                target + term * kStripWidth + row);
-        }
-      }
-    }
+// Writes a quad's four terms as f32.
+HWY_INLINE void dequantise_quad(Bytes bytes, bool is_signed, Vector scale, Vector offset,
+                                float* target) {
+  const Ints sign = hn::Set(kInts, is_signed ? 128 : 0);
+  Ints quad = hn::BitCast(kInts, bytes);
+  for (int term = 0; term < 4; ++term, quad = hn::ShiftRight<8>(quad)) {
+    const Ints value = hn::Sub(hn::Xor(hn::And(quad, hn::Set(kInts, 255)), sign), sign);
+    store(hn::MulAdd(as_floats(value), scale, offset), target + term * kStripWidth);
   }
 }
 
 template <Format kFormat>
 void dequantise_steps(const std::byte* strip, int first_step, int steps, float* target) {
-  dequantise_with(unpack<kFormat>, PackedStep<kFormat>::kKind, strip, first_step, steps, target);
+  using Step = PackedStep<kFormat>;
+  for (int index = 0; index < steps; ++index, target += kStepTerms * kStripWidth) {
+    const Step step(strip, first_step + index);
+    HWY_UNROLL(1)
+    for (int v = 0; v < kStripVectors; ++v) {
+      Scaling scaling;
+      HWY_UNROLL(8)
+      for (int i = 0; i < kStepQuads; ++i) {
+        if (i % Step::kKind.quads == 0) scaling = step.scaling(i / Step::kKind.quads, v);
+        dequantise_quad(step.lifted_quad(i, v), Step::kKind.is_signed(), scaling.scale,
+                        scaling.offset, target + 4 * i * kStripWidth + v * kLanes);
+      }
+    }
+  }
 }
 
 }  // namespace strait::cpu::HWY_NAMESPACE

@@ -21,7 +21,7 @@ enum class Zero {
   kCentred,  // it is kCentre, and the dot product starts from minus that much
 };
 
-// All that the multiplication of unpacked weights depends on. Many formats share a kind.
+// All that the multiplication of decoded weights depends on.
 struct DotKind {
   int groups;  // of a step
   int quads;   // of a group: the terms that share a scale

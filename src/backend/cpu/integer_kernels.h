@@ -32,7 +32,6 @@ struct IntegerProduct {
   Strips strips;
   std::span<const Int8Row> rows;
   float* sums;  // rows are kSumStride apart
-  void* tile;   // kWeightTileFloats of room
 
   int steps() const { return ceil_div(strips.matrix.depth, kStepTerms); }
 };

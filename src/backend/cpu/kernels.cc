@@ -36,6 +36,8 @@ HWY_BEFORE_NAMESPACE();
 #include "backend/cpu/kv_pages-inl.h"
 #include "backend/cpu/attended_page-inl.h"
 #include "backend/cpu/attention-inl.h"
+#include "backend/cpu/delta_rows-inl.h"
+#include "backend/cpu/delta_chunk-inl.h"
 #include "backend/cpu/gdn-inl.h"
 #include "backend/cpu/sampling-inl.h"
 #include "backend/cpu/ceilings-inl.h"
@@ -63,10 +65,10 @@ constexpr NamedKernel kKernels[] = {
     {"norm", norm<T>},
     {"project", project<T>},
     {"project_swiglu", project<T>},
-    {"propose", sample<op::Propose>},
+    {"propose", sample<T, op::Propose>},
     {"rotate", rotate<T>},
     {"route", route<T>},
-    {"sample", sample<op::Sample>},
+    {"sample", sample<T, op::Sample>},
     {"select_outputs", select_outputs<T>},
     {"sigmoid_gate", sigmoid_gate<T>},
     {"store_kv", store_kv<T, T>},

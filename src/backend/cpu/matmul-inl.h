@@ -169,8 +169,7 @@ class ProductTask {
         rows[row] =
             product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
       }
-      return integer_kernels(matrix.format)
-          .multiply({strips, {rows, rows + block_.rows}, sums, unpacked_});
+      return integer_kernels(matrix.format).multiply({strips, {rows, rows + block_.rows}, sums});
     }
     if (takes_fp8_row()) return multiply_fp8_row(strips, operands_, sums, unpacked_);
     multiply_staged<T>(strips, first, end, block_.rows, operands_, multiplier_.operand_bytes, sums,
@@ -195,7 +194,7 @@ class ProductTask {
     for (int i = 0; i < columns_; i += kLanes) {
       const Vector gate = listed ? rounded<T>(load(gates + i)) : load(gates + i);
       const Vector up = listed ? rounded<T>(load(ups + i)) : load(ups + i);
-      store(hn::Mul(silu(gate), up), out + i, columns_ - i);
+      store(hn::Mul(silu<T>(gate), up), out + i, columns_ - i);
     }
   }
 

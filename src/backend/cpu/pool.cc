@@ -3,6 +3,7 @@
 #include <hwy/cache_control.h>
 
 #include <chrono>
+#include <numeric>
 
 #include "base/error.h"
 
@@ -42,14 +43,17 @@ void Pool::dismiss_helpers() {
   runs_.notify_all();
 }
 
-int Pool::Share::take(bool from_front) {
+// Each exchange waits for the stores before it, so the owner takes half of what is left at a time.
+Pool::Range Pool::Share::take(bool from_front) {
   Range left = range.load(std::memory_order_relaxed);
   while (left.first < left.end) {
-    const Range rest =
-        from_front ? Range{left.first + 1, left.end} : Range{left.first, left.end - 1};
-    if (range.compare_exchange_weak(left, rest)) return from_front ? left.first : rest.end;
+    const int32_t cut = from_front ? std::midpoint(left.end, left.first) : left.end - 1;
+    const Range front{left.first, cut};
+    const Range back{cut, left.end};
+    if (range.compare_exchange_weak(left, from_front ? back : front))
+      return from_front ? front : back;
   }
-  return -1;
+  return left;
 }
 
 void Pool::run(int tasks, const void* closure, Call call) {
@@ -85,7 +89,9 @@ void Pool::work(int thread) {
   int done = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Share& share = shares_[(thread + offset) % threads()];
-    for (int task = 0; (task = share.take(offset == 0)) >= 0; ++done) call_(closure_, task, thread);
+    for (Range taken; taken = share.take(offset == 0), taken.first < taken.end;) {
+      for (int task = taken.first; task < taken.end; ++task, ++done) call_(closure_, task, thread);
+    }
   }
   if (done > 0 && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
 }

@@ -35,8 +35,8 @@ class Pool {
   struct alignas(128) Share {
     std::atomic<Range> range;
 
-    // The task taken, or -1 if none is left.
-    int take(bool from_front);
+    // The tasks taken, which are none only if none is left.
+    Range take(bool from_front);
   };
 
   void run(int tasks, const void* closure, Call call);

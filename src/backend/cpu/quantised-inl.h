@@ -58,11 +58,12 @@ struct QuantisedScratch {
 
   // Finds those buffers, from number `first` on.
   QuantisedScratch(const Context& context, const Launch& launch, size_t first, int64_t width) {
-    if (launch.scratch.size() > first) tiles = context.per_thread<float>(launch.scratch[first]);
-    if (launch.scratch.size() <= first + 1) return;
-    const auto steps = ceil_div<int64_t>(width, kStepTerms);
-    input = {{context.table<int8_t>(launch.scratch[first + 1]).data, steps * kStepTerms},
-             {context.table<InputScales>(launch.scratch[first + 2]).data, steps}};
+    const std::span<const ValueId> buffers = std::span(launch.scratch).subspan(first);
+    if (buffers.size() % 2 == 1) tiles = context.per_thread<float>(buffers.back());
+    if (buffers.size() < 2) return;
+    const int64_t steps = input_steps(width);
+    input = {{context.table<int8_t>(buffers[0]).data, steps * kStepTerms},
+             {context.table<InputScales>(buffers[1]).data, steps}};
   }
 
   // Rounds the input for a matrix of this format, unless the one before took it the same way.
@@ -70,13 +71,8 @@ struct QuantisedScratch {
   void prepare(Pool& pool, Format format, const Table<T>& x, int rows) {
     if (!input || !has_integer_codes(format) || block == input_block(format)) return;
     block = input_block(format);
-    constexpr int kTaskElements = 16384;
-    const auto width = static_cast<int>(x.width);
-    const int batch = ceil_div(kTaskElements, width);
-    pool.run(ceil_div(rows, batch), [&](int task, int) {
-      for (int row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) {
-        round_to_int8(x[row], width, block, input[row]);
-      }
+    share_rows(pool, rows, x.width, [&](int row) {
+      round_to_int8(x[row], static_cast<int>(x.width), block, input[row]);
     });
   }
 

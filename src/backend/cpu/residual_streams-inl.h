@@ -10,7 +10,7 @@ void scaled_silu(const Context& context, const Launch& launch) {
   context.for_rows(op.out, [&](int row) HWY_ATTR {
     for (int64_t i = 0; i < out.width; i += kLanes) {
       const int64_t left = out.width - i;
-      store(silu(hn::Mul(load(x[row] + i, left), splat(op.factor))), out[row] + i, left);
+      store(silu<T>(hn::Mul(load(x[row] + i, left), splat(op.factor))), out[row] + i, left);
     }
   });
 }
@@ -56,7 +56,7 @@ void mix_streams(const Context& context, const Launch& launch) {
       Vector sum = zeros();
       for (int64_t column = i; column < streams.width; column += out.width) {
         sum = hn::MulAdd(load(streams[row] + column, left),
-                         sigmoid(load(gates[row] + column, left)), sum);
+                         sigmoid<T>(load(gates[row] + column, left)), sum);
       }
       store(hn::Mul(sum, splat(share)), out[row] + i, left);
     }
@@ -127,7 +127,7 @@ void convolve(const Context& context, const Launch& launch) {
         }
       }
       for (int64_t i = 0; i < count; i += kLanes) {
-        store(silu(load(sums + i)), out[row] + first + i, count - i);
+        store(silu<T>(load(sums + i)), out[row] + first + i, count - i);
       }
     }
   });

@@ -56,11 +56,13 @@ void elementwise(const Context& context, ValueId first, ValueId second, ValueId 
 struct Plus {
   HWY_INLINE Vector operator()(Vector a, Vector b) const { return hn::Add(a, b); }
 };
+template <class T>
 struct SiluTimes {
-  HWY_INLINE Vector operator()(Vector gate, Vector up) const { return hn::Mul(silu(gate), up); }
+  HWY_INLINE Vector operator()(Vector gate, Vector up) const { return hn::Mul(silu<T>(gate), up); }
 };
+template <class T>
 struct TimesSigmoid {
-  HWY_INLINE Vector operator()(Vector x, Vector gate) const { return hn::Mul(x, sigmoid(gate)); }
+  HWY_INLINE Vector operator()(Vector x, Vector gate) const { return hn::Mul(x, sigmoid<T>(gate)); }
 };
 
 template <class T>
@@ -72,13 +74,13 @@ void add(const Context& context, const Launch& launch) {
 template <class T>
 void swiglu(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::SwiGlu>();
-  elementwise<T>(context, op.gate, op.up, op.out, SiluTimes());
+  elementwise<T>(context, op.gate, op.up, op.out, SiluTimes<T>());
 }
 
 template <class T>
 void sigmoid_gate(const Context& context, const Launch& launch) {
   const auto& op = *launch.find<op::SigmoidGate>();
-  elementwise<T>(context, op.x, op.gate, op.out, TimesSigmoid());
+  elementwise<T>(context, op.x, op.gate, op.out, TimesSigmoid<T>());
 }
 
 template <class T>
@@ -118,7 +120,7 @@ void gated_norm(const Context& context, const Launch& launch) {
       const float factor = norm.inverse_rms(x[row] + head);
       for (int i = 0; i < size; i += kLanes) {
         const Vector z = load(gate[row] + head + i, size - i);
-        const Vector opening = hn::Mul(op.sigmoid ? splat(1) : z, sigmoid(z));
+        const Vector opening = hn::Mul(op.sigmoid ? splat(1) : z, sigmoid<T>(z));
         store(hn::Mul(norm.at(x[row] + head, factor, i, size - i), opening), out[row] + head + i,
               size - i);
       }

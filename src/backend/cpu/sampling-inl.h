@@ -220,10 +220,11 @@ HWY_NOINLINE inline void find_likeliest(const float* logits, int count,
 }
 
 // Writes what the result says about one output beside its token.
-inline void report_logprobs(const float* logits, int vocabulary, int top_logprobs, int output,
-                            StepResult& result) {
+template <class T>
+void report_logprobs(const float* logits, int vocabulary, int top_logprobs, int output,
+                     StepResult& result) {
   const float top = maximum(logits, vocabulary);
-  const float log_sum = std::log(sum_of_exponentials(logits, vocabulary, top));
+  const float log_sum = std::log(sum_of_exponentials<T>(logits, vocabulary, top));
   const float chosen = logits[result.tokens[output]];
   result.logprobs[output] = chosen - top - log_sum;
   if (top_logprobs == 0) return;
@@ -253,7 +254,7 @@ inline const float* join_logits(const Context& context, const op::Propose& op, i
 }
 
 // Draws the tokens of a Sample or a Propose. What comes of them is left to StepState.
-template <class Sample>
+template <class T, class Sample>
 void sample(const Context& context, const Launch& launch) {
   constexpr bool kDrafts = std::is_same_v<Sample, op::Propose>;
   const auto& op = *launch.find<Sample>();
@@ -288,7 +289,7 @@ void sample(const Context& context, const Launch& launch) {
         }
         context.result->tokens[output] = token;
         if (!kDrafts)
-          report_logprobs(row, vocabulary, sequence.top_logprobs, output, *context.result);
+          report_logprobs<T>(row, vocabulary, sequence.top_logprobs, output, *context.result);
       }
     }
   });

@@ -1,4 +1,4 @@
-// Keeps memory busy while a single row goes through quantised strips.
+// Keeps memory busy while a few rows go through quantised strips.
 
 namespace strait::cpu::HWY_NAMESPACE {
 

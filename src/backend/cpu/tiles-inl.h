@@ -116,6 +116,7 @@ using Bf16Layout = DotPairLayout;
 #else
 using Bf16Layout = WidenedPairLayout;
 #endif
+inline constexpr bool kHasBf16Dots = !std::is_same_v<Bf16Layout, WidenedPairLayout>;
 
 // sums[row][column] = (or +=) the sum over terms of operands[row][term] * weights[column][term].
 struct Tile {
@@ -154,6 +155,10 @@ void multiply_tile(const Tile& tile, int prefetch_stride) {
       for (int v = 0; v < kVectors; ++v) {
         sums[row][v] = tile.resume ? load(target + row * sum_stride + v * kLanes) : zeros();
       }
+    }
+    if constexpr (kRows == kTileRows) {  // the next tile cannot start without its sums
+      for (int row = kRows; row < 2 * kRows; ++row)
+        prefetch(target + row * sum_stride, kVectors * kLanes);
     }
     const Element* weights = static_cast<const Element*>(tile.weights) + strip * strip_stride;
     const auto* upcoming = reinterpret_cast<const std::byte*>(weights) + tile.upcoming;

@@ -138,15 +138,27 @@ HWY_INLINE Vector mask_past(Vector values, int64_t left) {
   return hn::IfThenElse(hn::FirstN(kFloats, std::max<int64_t>(left, 0)), values, splat(-kInfinity));
 }
 
+// For a model whose activations are T. The fast one is within 7e-6, which is 500 times finer than
+// bf16, and stops at exp(-88).
+template <class T>
+HWY_INLINE Vector exponential(Vector x) {
+  return std::is_same_v<T, BF16> ? hn::FastExp</*kHandleSubnormals=*/false>(kFloats, x)
+                                 : hn::Exp(kFloats, x);
+}
+
+template <class T>
 HWY_INLINE Vector sigmoid(Vector x) {
   constexpr float kLargestExponent = 88;
-  return hn::Div(splat(1),
-                 hn::Add(splat(1), hn::Exp(kFloats, hn::Min(hn::Neg(x), splat(kLargestExponent)))));
+  const Vector power = hn::Min(hn::Neg(x), splat(kLargestExponent));
+  return hn::Div(splat(1), hn::Add(splat(1), exponential<T>(power)));
 }
 
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-HWY_INLINE Vector silu(Vector x) { return hn::Mul(x, sigmoid(x)); }
+template <class T>
+HWY_INLINE Vector silu(Vector x) {
+  return hn::Mul(x, sigmoid<T>(x));
+}
 
 template <class T>
 HWY_NOINLINE float sum_of_squares(const T* values, int64_t count) {
@@ -159,7 +171,7 @@ HWY_NOINLINE float sum_of_squares(const T* values, int64_t count) {
 }
 
 // Of exp((value - top) * factor), over the values that reach `floor`.
-template <class T>
+template <class Activation = float, class T>
 HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top, float factor = 1,
                                        float floor = -kInfinity) {
   // Lanes are emptied now and then, lest a vocabulary's small terms vanish beside a large sum.
@@ -170,8 +182,8 @@ HWY_NOINLINE float sum_of_exponentials(const T* values, int64_t count, float top
     for (int64_t i = first; i < std::min(count, first + kBatch); i += kLanes) {
       const Vector x = mask_past(load(values + i, count - i), count - i);
       const Vector power = hn::Mul(hn::Sub(x, splat(top)), splat(factor));
-      // Exp() makes 0 of a NaN, and the sum is how the engine learns of one among the logits.
-      const Vector term = hn::IfThenElse(hn::IsNaN(power), power, hn::Exp(kFloats, power));
+      // The exponential loses a NaN, and the sum is how the engine learns of one among the logits.
+      const Vector term = hn::IfThenElse(hn::IsNaN(power), power, exponential<Activation>(power));
       sums = hn::Add(sums, hn::IfThenZeroElse(hn::Lt(x, splat(floor)), term));
     }
     total += sum_of_lanes(sums);
