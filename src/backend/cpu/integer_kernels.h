@@ -27,11 +27,16 @@ struct Int8Row {
   InputScales* scales;
 };
 
+// Rows are multiplied so many at a time, unless there is only one. Code for a remainder would make
+// GCC spill the weights.
+inline constexpr int kHeldRows = 2;
+static_assert(kBlockRows % kHeldRows == 0);
+
 // sums[row][column] = the product of a row of input and a row of these strips.
 struct IntegerProduct {
   Strips strips;
-  std::span<const Int8Row> rows;
-  float* sums;  // rows are kSumStride apart
+  std::span<const Int8Row> rows;  // one, or a multiple of kHeldRows
+  float* sums;                    // rows are kSumStride apart
 
   int steps() const { return ceil_div(strips.matrix.depth, kStepTerms); }
 };

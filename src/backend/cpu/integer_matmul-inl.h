@@ -121,17 +121,17 @@ struct HeldStep {
     }
   }
 
-  template <DotKind kKind, int kRows>
+  template <DotKind kKind>
   HWY_INLINE void add_products(const InputStep& input, float* HWY_RESTRICT sums) const {
     // The groups of a step share either the weights' scale or the input's, which then comes last.
-    Vector scaled[kRows][kHeldVectors];
-    Vector totals[kRows][kHeldVectors];
+    Vector scaled[kHeldRows][kHeldVectors];
+    Vector totals[kHeldRows][kHeldVectors];
     HWY_UNROLL(2)
     for (int group = 0; group < kKind.groups; ++group) {
-      Ints dots[kRows][kHeldVectors];
+      Ints dots[kHeldRows][kHeldVectors];
       dot_group<kKind>(*this, input, group, dots);
       HWY_UNROLL(2)
-      for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < kHeldRows; ++row) {
         HWY_UNROLL(4)
         for (int v = 0; v < kHeldVectors; ++v) {
           float* target = sums + row * kSumStride + v * kLanes;
@@ -160,18 +160,16 @@ HWY_NOINLINE void multiply_held(Streams streams, int steps, std::span<const Int8
   constexpr int kLead = 6144;
   StreamPrefetcher<kPanelStrips * kStepBytes> prefetcher(streams, kLead);
   const Int8Row* const end = rows.data() + rows.size();
-  for (int step = 0; step < steps; ++step) {
-    prefetcher.advance();
+  for (int step = 0; step < steps; ++step, prefetcher.advance()) {
     HWY_UNROLL(1)
     for (int strip = 0; strip < kPanelStrips; strip += kHeldStrips) {
       HeldStep weights;
       weights.decode<Step>(&streams[strip], step);
-      InputStep input{rows.data(), step};
       float* target = sums + strip * kStripWidth;
-      for (; input.rows + 1 < end; input.rows += 2, target += 2 * kSumStride) {
-        weights.add_products<Step::kLiftedKind, 2>(input, target);
+      for (InputStep input{rows.data(), step}; input.rows < end; input.rows += kHeldRows) {
+        weights.add_products<Step::kLiftedKind>(input, target);
+        target += kHeldRows * kSumStride;
       }
-      if (input.rows < end) weights.add_products<Step::kLiftedKind, 1>(input, target);
     }
   }
 }

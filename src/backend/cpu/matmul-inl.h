@@ -165,11 +165,12 @@ class ProductTask {
     const PackedMatrix& matrix = product_.matrix;
     if (product_.takes_int8()) {
       Int8Row rows[kBlockRows];
-      for (int row = 0; row < block_.rows; ++row) {
-        rows[row] =
-            product_.quantised.input[product_.entry(block_.first + row) / product_.entries_per_row];
+      const int padded = block_.rows == 1 ? 1 : round_up(block_.rows, kHeldRows);
+      for (int row = 0; row < padded; ++row) {
+        const int entry = product_.entry(block_.first + std::min(row, block_.rows - 1));
+        rows[row] = product_.quantised.input[entry / product_.entries_per_row];
       }
-      return integer_kernels(matrix.format).multiply({strips, {rows, rows + block_.rows}, sums});
+      return integer_kernels(matrix.format).multiply({strips, {rows, rows + padded}, sums});
     }
     if (takes_fp8_row()) return multiply_fp8_row(strips, operands_, sums, unpacked_);
     multiply_staged<T>(strips, first, end, block_.rows, operands_, multiplier_.operand_bytes, sums,
