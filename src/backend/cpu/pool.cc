@@ -16,6 +16,8 @@ int await_change(const std::atomic<int>& value, int old) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   for (int spins = 1; value.load(std::memory_order_acquire) == old; ++spins) {
     hwy::Pause();
+    // Where threads outnumber cores, one that has a task may be waiting for this core.
+    if (spins % 256 == 0) std::this_thread::yield();
     if (spins % 32 == 0 && std::chrono::steady_clock::now() > deadline) value.wait(old);
   }
   return value.load(std::memory_order_acquire);
