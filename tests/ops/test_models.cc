@@ -244,6 +244,7 @@ ModelConfig flash_odd_config() {
   config.ple.order = 4;
   config.ple.heads_per_order = 1;
   config.ple.conv_taps = 3;
+  config.gdn.conv_taps = 6;  // more than the CPU takes at once
   return config;
 }
 

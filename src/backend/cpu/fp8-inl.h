@@ -97,7 +97,8 @@ HWY_NOINLINE inline void multiply_fp8_row(const Strips& strips, const float* ope
       const int64_t codes = first_codes + block * code_stride;
       const int term = block * kFp8Terms;
       const float* x = operands + term / kBlockDepth * kOperandStride + term % kBlockDepth;
-      Fp8Prefetcher prefetcher(streams, codes + code_stride + kPackedLead);
+      constexpr int kLead = 2048;  // bytes past the block that comes next
+      Fp8Prefetcher prefetcher(streams, codes + code_stride + kLead);
       for (int i = 0; i < kPanelStrips; ++i) {
         // After the last block nothing comes, and some other is widened in vain.
         const std::byte* next = i + 1 < kPanelStrips

@@ -3,6 +3,10 @@
 
 namespace strait::cpu::HWY_NAMESPACE {
 
+// Strips that go side by side: enough that a broadcast of the input can feed two dot products.
+inline constexpr int kHeldStrips = kStripVectors == 1 ? 2 : 1;
+inline constexpr int kHeldVectors = kHeldStrips * kStripVectors;
+
 // Adds a step's products to what its block's scale and offset will multiply.
 template <class Step>
 HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
@@ -56,7 +60,7 @@ HWY_INLINE void add_packed_step(const Step& step, const InputStep& input,
   }
 }
 
-// A block of each strip in turn.
+// A block of kHeldStrips strips at a time.
 template <Format kFormat>
 HWY_NOINLINE void multiply_row(Streams streams, int steps, std::span<const Int8Row> rows,
                                float* HWY_RESTRICT sums) {
@@ -64,37 +68,38 @@ HWY_NOINLINE void multiply_row(Streams streams, int steps, std::span<const Int8R
   constexpr Layout kLayout = Step::kLayout;
   constexpr int kBlockSteps = kLayout.block > 0 ? kLayout.block / kStepTerms : 8;
   constexpr int kBlockBytes = Step::kPlaces.step_at(kBlockSteps) - Step::kPlaces.step_at(0);
-  constexpr int kLead = kBlockBytes + kPackedLead;
+  constexpr int kLead = 4096;
+  static_assert(kLead > kBlockBytes);
   const Int8Row row = rows.front();
   for (int first = 0; first < steps; first += kBlockSteps) {
     const int end = kLayout.block > 0 ? first + kBlockSteps : std::min(steps, first + kBlockSteps);
-    StreamPrefetcher<ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
+    StreamPrefetcher<kHeldStrips * ceil_div(kBlockBytes, kBlockSteps)> prefetcher(
         streams, Step::kPlaces.step_at(first) + kLead);
     HWY_UNROLL(1)
-    for (int strip = 0; strip < kPanelStrips; ++strip) {
-      Scaling totals[kStripVectors];
-      Step step(streams[strip], first);
+    for (int strip = 0; strip < kPanelStrips; strip += kHeldStrips) {
+      Scaling totals[kHeldStrips][kStripVectors];
+      Step strips[] = {{streams[strip], first}, {streams.back(), first}};  // the last may go unused
       HWY_UNROLL(1)
-      for (InputStep input{&row, first}; input.step < end; ++input.step, step.advance()) {
+      for (InputStep input{&row, first}; input.step < end; ++input.step) {
         prefetcher.advance();
-        add_packed_step(step, input, totals);
+        HWY_UNROLL(2)
+        for (int i = 0; i < kHeldStrips; ++i) {
+          add_packed_step(strips[i], input, totals[i]);
+          strips[i].advance();
+        }
       }
       HWY_UNROLL(4)
-      for (int v = 0; v < kStripVectors; ++v) {
-        const Scaling block = step.of_block(v);
+      for (int v = 0; v < kHeldVectors; ++v) {
+        const Scaling block = strips[v / kStripVectors].of_block(v % kStripVectors);
+        const Scaling& total = totals[v / kStripVectors][v % kStripVectors];
         float* target = sums + int64_t{strip} * kStripWidth + v * kLanes;
-        Vector sum = hn::MulAdd(totals[v].scale, block.scale, load(target));
-        if (kLayout.offsets != Offsets::kNone)
-          sum = hn::MulAdd(totals[v].offset, block.offset, sum);
+        Vector sum = hn::MulAdd(total.scale, block.scale, load(target));
+        if (kLayout.offsets != Offsets::kNone) sum = hn::MulAdd(total.offset, block.offset, sum);
         store(sum, target);
       }
     }
   }
 }
-
-// Enough that each broadcast of the input feeds at least two dot products.
-inline constexpr int kHeldStrips = kStripVectors == 1 ? 2 : 1;
-inline constexpr int kHeldVectors = kHeldStrips * kStripVectors;
 
 // One step of kHeldStrips strips, as a byte for each weight and an f32 for each scale. No value has
 // changed.

@@ -4,9 +4,6 @@ namespace strait::cpu::HWY_NAMESPACE {
 
 inline constexpr int kStripVectors = kStripWidth / kLanes;
 
-// How many bytes past the block that comes next the prefetches are.
-inline constexpr int kPackedLead = 2048;
-
 // A panel's strips, which are read side by side.
 using Streams = std::array<const std::byte*, kPanelStrips>;
 
