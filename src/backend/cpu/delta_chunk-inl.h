@@ -35,10 +35,10 @@ class DeltaChunk {
     for (int key = 0; key < keys_; key += 2) {
       for (int row = 0; row < kRows; row += 2 * kLanes) {
         const BF16* pairs = panel_ + key * kPanelWidth + 2 * row;
-        const auto low = hn::Load(Pairs(), pairs);
-        const auto high = hn::Load(Pairs(), pairs + 2 * kLanes);
-        hn::StoreU(hn::ConcatEven(Pairs(), high, low), Pairs(), &k_by_key_[key][row]);
-        hn::StoreU(hn::ConcatOdd(Pairs(), high, low), Pairs(), &k_by_key_[key + 1][row]);
+        const Words low = as_words(hn::Load(Pairs(), pairs));
+        const Words high = as_words(hn::Load(Pairs(), pairs + 2 * kLanes));
+        put(hn::ConcatEven(kWords, high, low), &k_by_key_[key][row]);
+        put(hn::ConcatOdd(kWords, high, low), &k_by_key_[key + 1][row]);
       }
     }
     multiply_panel(k_and_q_[0], 2 * kRows, keys_, dots_[0], false);
@@ -93,13 +93,21 @@ class DeltaChunk {
   static constexpr int kMostKeys = 128;
   static_assert(kRows == kPanelWidth && (!kHasBf16Dots || kBandColumns == kPanelWidth));
 
+  // Not every instruction set shuffles BF16 numbers as such.
+  static constexpr hn::RebindToUnsigned<Pairs> kWords{};
+  using Words = hn::Vec<decltype(kWords)>;
+  static HWY_INLINE Words as_words(hn::Vec<Pairs> values) { return hn::BitCast(kWords, values); }
+  static HWY_INLINE void put(Words words, BF16* target) {
+    hn::StoreU(hn::BitCast(Pairs(), words), Pairs(), target);
+  }
+
   // Two terms of a band's columns.
   HWY_INLINE void put_in_panel(BandVectors even, BandVectors odd, int term) {
-    const auto first = hn::OrderedDemote2To(Pairs(), even.low, even.high);
-    const auto second = hn::OrderedDemote2To(Pairs(), odd.low, odd.high);
+    const Words first = as_words(hn::OrderedDemote2To(Pairs(), even.low, even.high));
+    const Words second = as_words(hn::OrderedDemote2To(Pairs(), odd.low, odd.high));
     BF16* pairs = panel_ + term * kPanelWidth;
-    hn::Store(hn::InterleaveWholeLower(Pairs(), first, second), Pairs(), pairs);
-    hn::Store(hn::InterleaveWholeUpper(Pairs(), first, second), Pairs(), pairs + 2 * kLanes);
+    put(hn::InterleaveWholeLower(kWords, first, second), pairs);
+    put(hn::InterleaveWholeUpper(kWords, first, second), pairs + 2 * kLanes);
   }
 
   void multiply_panel(const BF16* operands, int rows, int depth, float* sums, bool resume) const {

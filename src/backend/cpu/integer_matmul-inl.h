@@ -104,6 +104,10 @@ HWY_NOINLINE void multiply_row(Streams streams, int steps, std::span<const Int8R
 // One step of kHeldStrips strips, as a byte for each weight and an f32 for each scale. No value has
 // changed.
 struct HeldStep {
+  // NOLINTNEXTLINE(modernize-use-equals-default): GCC would compile that without the target's
+  // features
+  HWY_INLINE HeldStep() {}
+
   Bytes quads[kStepQuads][kHeldVectors];
   Vector scales[2][kHeldVectors];  // by group
   Vector offsets[2][kHeldVectors];
@@ -200,7 +204,10 @@ void multiply_integers(const IntegerProduct& product) {
 // Dot products alone, on 4-bit weights that never leave the L1 cache.
 inline int64_t repeat_dots(int repeats) {
   constexpr int kRows = kLanes == 16 ? 5 : 4;
-  HeldStep weights{};
+  HeldStep weights;
+  for (auto& vectors : weights.quads) {
+    for (Bytes& quad : vectors) quad = hn::Zero(kBytes);
+  }
   int8_t codes[kRows][kStepTerms] = {};
   Int8Row rows[kRows];
   for (int row = 0; row < kRows; ++row) rows[row].codes = codes[row];
