@@ -1,6 +1,7 @@
 #include "backend/cuda/call.h"
 
 #include <array>
+#include <utility>
 
 #include "base/error.h"
 #include "plan/cuda_packing.h"
@@ -38,18 +39,20 @@ int Gpu::configure(const void* kernel) {
   return static_shared_bytes[kernel] = static_cast<int>(attributes.sharedSizeBytes);
 }
 
-void Gpu::launch_on_half(const void* kernel, int blocks, int threads, int shared, void* arguments) {
+void Gpu::launch_on_half(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
+                         std::optional<int> idle_warps) {
   const int own = configure(kernel);
-  const bool fits = dependent_launch && blocks <= multiprocessors && own + shared <= smaller_half();
-  const bool larger = fits && !took_larger_half;
-  if (fits) shared = (larger ? larger_half() : smaller_half()) - own;
-  launch(kernel, larger ? multiprocessors : blocks, threads, shared, arguments, true);
-  took_larger_half = larger;
+  const bool fits = dependent_launch && std::cmp_less_equal(grid.x * grid.y, multiprocessors) &&
+                    own + shared <= smaller_half();
+  const bool smaller = fits && idle_warps && !took_smaller_half;
+  if (fits) shared = (smaller ? smaller_half() : larger_half()) - own;
+  launch(kernel, grid, threads + (smaller ? 32 * *idle_warps : 0), shared, arguments, true);
+  took_smaller_half = smaller;
 }
 
 void Gpu::launch(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
                  bool dependent, unsigned cluster) {
-  took_larger_half = false;
+  took_smaller_half = false;
   if (const int needed = configure(kernel) + shared; needed > shared_bytes) {
     fail("this model needs {} bytes of shared memory and the GPU has {}; use --device cpu", needed,
          shared_bytes);

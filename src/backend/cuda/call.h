@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <optional>
 #include <unordered_map>
 
 #include "backend/cuda/exchange.h"
@@ -61,7 +62,7 @@ struct Gpu {
   std::byte* arena = nullptr;
   Exchange* exchange = nullptr;
   std::unordered_map<const void*, int> static_shared_bytes;  // of each kernel that has run
-  bool took_larger_half = false;                             // the latest kernel did
+  bool took_smaller_half = false;                            // the latest kernel did
 
   // Two blocks of shared memory that fill a multiprocessor, with the 1,024 bytes that the driver
   // adds to each. Two of the larger do not fit.
@@ -74,7 +75,8 @@ struct Gpu {
   // How many clusters of so many blocks can run at once.
   int most_clusters(const void* kernel, int threads, int shared, unsigned cluster);
 
-  void launch_on_half(const void* kernel, int blocks, int threads, int shared, void* arguments);
+  void launch_on_half(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
+                      std::optional<int> idle_warps);
 
   // Returns the bytes of its own shared arrays.
   int configure(const void* kernel);
@@ -122,12 +124,13 @@ struct Call {
 
   // The same for a kernel that should have one block on each multiprocessor, beside one of the
   // kernel before. The card would put two on some and none on others, which doubles the time. So
-  // such kernels take the larger and the smaller half in turns, and the larger is started on every
-  // multiprocessor: blocks from `blocks` on must call hold_place().
+  // such kernels take turns: one gets over half the shared memory, and the next has so many
+  // `idle_warps` more that it takes over half the registers. Without those it takes the memory.
   template <class Arguments>
-  void start_on_half(void (*kernel)(Arguments), int blocks, int threads, int shared,
-                     Arguments arguments) const {
-    gpu.launch_on_half(reinterpret_cast<const void*>(kernel), blocks, threads, shared, &arguments);
+  void start_on_half(void (*kernel)(Arguments), dim3 grid, int threads, int shared,
+                     Arguments arguments, std::optional<int> idle_warps) const {
+    gpu.launch_on_half(reinterpret_cast<const void*>(kernel), grid, threads, shared, &arguments,
+                       idle_warps);
   }
 
   // Whether this launch's successor may start as soon as there is room, perhaps before the kernels

@@ -17,32 +17,9 @@ STRAIT_DEVICE Shared shared_address(const void* pointer) {
   return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
 
-// For the blocks that Call::start_on_half() adds. Each keeps its half of a multiprocessor for about
-// as long as the next kernel's blocks take to be placed.
-STRAIT_DEVICE void hold_place(uint32_t nanoseconds = 1700) {
-  await_previous();
-#if __CUDA_ARCH__ >= 900
-  // Not by the multiprocessor's clock, since a block may be moved to another.
-  const auto now = [] {
-    uint32_t time;
-    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
-    return time;
-  };
-  if (threadIdx.x < kWarp) {
-    for (const uint32_t start = now(); now() - start < nanoseconds;) __nanosleep(64);
-  }
-  __syncthreads();
-#endif
-}
-
-// A load that the compiler neither moves nor merges with another, for where registers are short.
-STRAIT_DEVICE float4 load_now(const void* source) {
-  float4 four;
-  asm volatile("ld.volatile.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
-               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
-               : "r"(shared_address(source))
-               : "memory");
-  return four;
+template <class T>
+STRAIT_DEVICE T* pointer_to(Shared address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Starts a copy of 16 bytes, or of 16 zeros unless `valid`.
@@ -80,8 +57,18 @@ STRAIT_DEVICE void copy_word_async(Shared target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+STRAIT_DEVICE void copy_two_words_async(Shared target, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
 STRAIT_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+STRAIT_DEVICE void prefetch_near(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
 }
 
 // Closes a group of copies.

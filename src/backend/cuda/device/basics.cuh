@@ -21,6 +21,28 @@ STRAIT_DEVICE int lane_id() { return threadIdx.x % kWarp; }
 // Through a shuffle, so that the compiler knows that it is the same in all lanes.
 STRAIT_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
+// Keeps a value that is the same in all lanes in a register. The compiler would rather read a
+// kernel's argument again, and after the kernel's wait that mostly misses the constant cache.
+template <class T>
+STRAIT_DEVICE T pinned(T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(pinned(reinterpret_cast<uint64_t>(value)));  // NOLINT
+  } else if constexpr (std::is_enum_v<T>) {
+    return static_cast<T>(pinned(static_cast<int>(value)));
+  } else {
+    return __shfl_sync(kAllLanes, value, 0);
+  }
+}
+
+// Each warp brings one line of the kernel's arguments into the constant cache. One after another,
+// they would take a tenth of a microsecond each.
+template <class Arguments>
+STRAIT_DEVICE void touch_arguments(const Arguments& arguments, int warp) {
+  constexpr int kLine = 64 / sizeof(int);
+  const int line = min(warp, static_cast<int>((sizeof(Arguments) / sizeof(int) - 1) / kLine));
+  if (reinterpret_cast<const int*>(&arguments)[line * kLine] == 0x5EED5EED) __nanosleep(1);
+}
+
 // A lane's place in an MMA fragment: it holds rows quad() and quad() + 8, and of each eight columns
 // 2 * quad_lane() and the next.
 STRAIT_DEVICE int quad() { return threadIdx.x % kWarp / 4; }
@@ -100,11 +122,16 @@ struct Piece {
 
   STRAIT_DEVICE void store(Act* target) const { *reinterpret_cast<uint4*>(target) = bits(); }
 
+  // As a tree, whose levels do not wait for each other's terms.
+  STRAIT_DEVICE float sum() const {
+    return ((at[0] + at[1]) + (at[2] + at[3])) + ((at[4] + at[5]) + (at[6] + at[7]));
+  }
+
   STRAIT_DEVICE float sum_of_squares() const {
-    float sum = 0;
+    float sums[2] = {};
 #pragma unroll
-    for (const float value : at) sum += value * value;
-    return sum;
+    for (int i = 0; i < kPiece; ++i) sums[i % 2] += at[i] * at[i];
+    return sums[0] + sums[1];
   }
 };
 
@@ -126,17 +153,6 @@ STRAIT_DEVICE float2 pair_of(const WeightView& weight, int first) {
 STRAIT_DEVICE Piece piece_of(const WeightView& weight, int64_t first) {
   if (weight.dtype == DType::kBF16) return Piece(reinterpret_cast<const Act*>(weight.data) + first);
   return Piece::of([&](int i) { return element(weight, first + i); });
-}
-
-// A piece as it is stored, which takes the second word only for f32.
-STRAIT_DEVICE Piece piece_from(DType dtype, const uint4 (&stored)[2]) {
-  if (dtype == DType::kBF16) return Piece(stored[0]);
-  const uint32_t words[] = {stored[0].x, stored[0].y, stored[0].z, stored[0].w,
-                            stored[1].x, stored[1].y, stored[1].z, stored[1].w};
-  return Piece::of([&](int i) {
-    return dtype == DType::kF32 ? __uint_as_float(words[i])
-                                : __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
-  });
 }
 
 STRAIT_DEVICE float inverse_rms(const NormView& norm, float sum_of_squares, int width) {

@@ -59,10 +59,9 @@ struct Gates {
   }
 
   // (g, beta)
-  STRAIT_DEVICE float2 at(int row, int head, float2 constants) const {
-    const float raw_beta = b[row][head];
-    const float time = static_cast<float>(a[row][head]) + constants.y;
-    return {constants.x * (time > 20 ? time : log1pf(expf(time))), sigmoid(raw_beta)};
+  STRAIT_DEVICE static float2 from(float a, float b, float2 constants) {
+    const float time = a + constants.y;
+    return {constants.x * (time > 20 ? time : log1pf(expf(time))), sigmoid(b)};
   }
 };
 

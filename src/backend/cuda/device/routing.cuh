@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "backend/cuda/device/bit_tricks.cuh"
 #include "backend/cuda/router.h"
 
@@ -12,61 +14,90 @@ STRAIT_DEVICE uint32_t sort_keys(uint32_t pair) {
   return pair ^ (permute(pair, 0, kSignsAsBytes) | 0x80008000);
 }
 
-STRAIT_DEVICE float logit_of(uint32_t key) {
-  return __uint_as_float(__float_as_uint(from_sort_key(key)) & 0xFFFF0000);
+// A bid is a bf16 logit above the complement of its expert, so the largest is the first choice.
+STRAIT_DEVICE int expert_of(uint32_t bid) { return ~bid & 0xFFFF; }
+STRAIT_DEVICE float logit_of(uint32_t bid) {
+  return __uint_as_float(__float_as_uint(from_sort_key(bid)) & 0xFFFF0000);
 }
 
-// One warp routes one row, and writes the result out if `store`. Lane j returns choice j.
-STRAIT_DEVICE int route_row(const Router& router, int row, bool store) {
-  const auto& [logits, experts, weights, renormalise] = router;
-  constexpr int kEach = kCudaMaxExperts / kWarp;
-  // A bf16 logit above the complement of its index: the largest key is the next choice.
-  uint32_t keys[kEach];
-  const auto first_of = [](int piece) { return (piece * kWarp + lane_id()) * kPiece; };
-  uint4 pieces[kEach / kPiece];
+// Largest first, by Batcher's network.
+template <int kCount>
+STRAIT_DEVICE void sort(uint32_t (&bids)[kCount]) {
+  constexpr int kBits = std::countr_zero<unsigned>(kCount);
 #pragma unroll
-  for (int i = 0; i < kEach / kPiece; ++i) {
-    pieces[i] = *reinterpret_cast<const uint4*>(logits[row] +
-                                                min(first_of(i), (logits.width - 1) & -kPiece));
-  }
+  for (int level = 0; level < kBits; ++level) {
 #pragma unroll
-  for (int i = 0; i < kEach; i += 2) {
-    const uint4& piece = pieces[i / kPiece];
-    const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
-    const uint32_t both = sort_keys(pairs[i % kPiece / 2]);
-    const int expert = first_of(i / kPiece) + i % kPiece;
-    keys[i] = expert < logits.width ? (both << 16) + 0xFFFF - expert : 0;
-    keys[i + 1] = expert + 1 < logits.width ? (both | 0xFFFF) - (expert + 1) : 0;
+    for (int shift = kBits - 1; shift >= 0; --shift) {
+      const int distance = 1 << shift;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const bool in_one_run = i >> (level + 1) == (i + distance) >> (level + 1);
+        if (shift > level || !in_one_run || ((i & distance) == 0) != (shift == level)) continue;
+        const uint32_t lower = min(bids[i], bids[(i + distance) % kCount]);
+        bids[i] = max(bids[i], bids[(i + distance) % kCount]);
+        bids[(i + distance) % kCount] = lower;
+      }
+    }
   }
+}
 
+template <int kPieces>
+STRAIT_DEVICE uint32_t choose_among(const Act* logits, int experts, int chosen) {
+  constexpr int kEach = kPieces * kPiece;
+  uint32_t bids[kEach];
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    const int first = (piece * kWarp + lane_id()) * kPiece;
+    const uint4 bits =
+        __ldcg(reinterpret_cast<const uint4*>(logits + min(first, (experts - 1) & -kPiece)));
+    const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < kPiece; i += 2) {
+      const uint32_t both = sort_keys(pairs[i / 2]);
+      const int expert = first + i;
+      bids[piece * kPiece + i] = expert < experts ? (both << 16) + 0xFFFF - expert : 0;
+      bids[piece * kPiece + i + 1] = expert + 1 < experts ? (both | 0xFFFF) - (expert + 1) : 0;
+    }
+  }
+  sort(bids);
   uint32_t mine = 0;
-  uint32_t last = 0;
-  for (int choice = 0; choice < experts.width; ++choice) {
-    // Unsigned wrap-around sends the keys from `last` up to the bottom.
-    uint32_t best[2] = {};
+#pragma unroll 2
+  for (int choice = 0; choice < chosen; ++choice) {
+    const uint32_t best = __reduce_max_sync(kAllLanes, bids[0]);
+    if (lane_id() == choice) mine = best;
+    const bool taken = bids[0] == best;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) best[i % 2] = max(best[i % 2], keys[i] - last);
-    last += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
-    if (lane_id() == choice) mine = last;
+    for (int i = 0; i < kEach; ++i) bids[i] = !taken ? bids[i] : i + 1 < kEach ? bids[i + 1] : 0;
   }
-  const int expert = 0xFFFF - (mine & 0xFFFF);
-  if (!store) return expert;
+  return mine;
+}
 
+// One warp routes one row. Lane j gets the bid of choice j.
+STRAIT_DEVICE uint32_t choose_experts(const Act* logits, int experts, int chosen) {
+  static_assert(kCudaMaxExperts == 2 * kWarp * kPiece);
+  return experts <= kWarp * kPiece ? choose_among<1>(logits, experts, chosen)
+                                   : choose_among<2>(logits, experts, chosen);
+}
+
+// The same, which also writes the result out. Lane j gets the expert of choice j.
+STRAIT_DEVICE int route_and_store(const Router& router, int row) {
+  const auto& [logits, experts, weights, renormalise] = router;
+  const uint32_t mine = choose_experts(logits[row], logits.width, experts.width);
   const bool chosen = lane_id() < experts.width;
   const float top = logit_of(__shfl_sync(kAllLanes, mine, 0));
   const float weight = chosen ? __expf(logit_of(mine) - top) : 0;
   float sum = weight;
   if (!renormalise) {
     sum = 0;
-#pragma unroll
-    for (const uint32_t key : keys) sum += key == 0 ? 0 : __expf(logit_of(key) - top);
+    for (int i = lane_id(); i < logits.width; i += kWarp)
+      sum += __expf(static_cast<float>(logits[row][i]) - top);
   }
   sum = reduce_lanes(sum, Sum{});
   if (chosen) {
-    experts[row][lane_id()] = expert;
+    experts[row][lane_id()] = expert_of(mine);
     weights[row][lane_id()] = weight / sum;
   }
-  return expert;
+  return expert_of(mine);
 }
 
 }  // namespace strait::cuda

@@ -151,6 +151,16 @@ STRAIT_DEVICE void mma(float (&sums)[4], const Fragment& a, uint32_t b0, uint32_
 #undef STRAIT_MMA
 }
 
+// The same for a[16, 8] b[8, 8] on floats, of which it reads the top 11 bits. A lane has columns
+// quad_lane() and quad_lane() + 4 of `a`.
+STRAIT_DEVICE void mma_floats(float (&sums)[4], float4 a, float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : STRAIT_FOUR(sums)
+      : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)),
+        "r"(__float_as_uint(a.w)), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
 // Which of a panel's axes a product sums over.
 enum class Over { kColumns, kRows };
 

@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = blockIdx.x * kThreads + threadIdx.x; i < (end - begin) * heads;
        i += gridDim.x * kThreads) {
     const int row = first_row + begin + i / heads;
-    const float2 gates = a.gates.at(row, i % heads, a.gates.constants(i % heads));
+    const float2 gates = Gates::from(a.gates.a[row][i % heads], a.gates.b[row][i % heads],
+                                     a.gates.constants(i % heads));
     a.decays[row][i % heads] = gates.x;
     a.decays[row][heads + i % heads] = gates.y;
   }

@@ -1,7 +1,7 @@
 // The whole GDN between its projections, for short sequences. A block takes one value head of one
-// sequence. The stored state S is only read: a step's rows join the pending ones, and the tensor
-// cores add their updates to each part of S as it passes. S is written when the list is full, which
-// nearly halves the traffic.
+// sequence. The stored state S is mostly only read: a step's rows join the pending ones, and what
+// those add to S is worked out from the products of keys and queries. S is written when the list is
+// full, which nearly halves the traffic.
 #include "backend/cuda/device/gdn.cuh"
 #include "backend/cuda/device/tensor_cores.cuh"
 #include "backend/cuda/kernels/kernels.h"
@@ -13,9 +13,10 @@ constexpr int kSize = kCudaMaxDeltaSize;
 constexpr int kSteps = kSize / 16;
 // A warp has 16 value elements, which are rows of S.
 constexpr int kThreads = kSteps * kWarp;
-// An MMA takes the keys and the queries of so many rows, and a lane gets the sums of one.
-constexpr int kRowsAPass = 4;
-static_assert(kPendingRows == 8 && kMaxShortRows == 2 * kRowsAPass);
+static_assert(kPendingRows == 8 && kMaxShortRows == 8, "a quad has a row");
+
+// The warps before it convolve q, k and v, and those after it see to the rows' ends.
+constexpr int kGatesWarp = 3;
 
 struct Arguments {
   StepTables step;
@@ -23,70 +24,64 @@ struct Arguments {
   Gates gates;
   DeltaState state;
   OutputNorm output;
-  int blocks;
   bool early;  // see Call::may_let_next_start_early()
 };
 
-// The extra piece spreads the rows over the banks.
-using Vector = Act[kSize + kPiece];
+// The padding spreads the rows over the banks.
+using Vector = Act[kSize + 16];
 
 struct Memory {
   // Of each thread's two rows of S, four floats in every 16.
   float4 state[kSteps][2][kThreads];
-  // The pending rows and then the new ones.
-  Vector keys[kPendingRows + kMaxShortRows];
+  Vector pending_keys[kPendingRows];
+  Vector keys[kMaxShortRows];
   Vector queries[kMaxShortRows];
   Vector values[kMaxShortRows];  // and then the results
-  float decays[kPendingRows + kMaxShortRows];
+  float decays[kMaxShortRows];
   float betas[kMaxShortRows];
   Piece norm_weights[OutputNorm::kLanes];
 };
 
 STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
 
-// An MMA gives a lane two columns of every 8. Keys and queries are kept in the order that makes
-// those four floats in a row of S: of 16 elements, the even pairs and then the odd ones.
-STRAIT_DEVICE int place_of_pair(int element) {
-  return (element & -16) + element / 2 % 2 * 8 + element % 16 / 4 * 2;
-}
-STRAIT_DEVICE uint2& half_of_piece(Vector& vector, int first, int half) {
-  return reinterpret_cast<uint2&>(vector[place_of_pair(first + 2 * half)]);
-}
-
-// Two channels of q, k or v, through the convolution.
-class ChannelPair {
+// A lane's four channels of q, k or v, through the convolution.
+class Channels {
  public:
-  STRAIT_DEVICE ChannelPair(const Arguments& a, const Sequence& sequence, int head)
-      : conv_(a.conv), sequence_(sequence) {
+  STRAIT_DEVICE Channels(const Arguments& a, const Sequence& sequence, int head, int part)
+      : conv_(a.conv),
+        rows_(sequence.rows),
+        stride_(pinned(conv_.x.stride)),
+        width_(pinned(conv_.x.width)),
+        ring_(pinned(conv_.ring)),
+        place_(sequence.position % ring_) {
     const op::DeltaShape& shape = a.state.shape;
-    const int part = threadIdx.x / (kSize / 2);
-    const int index = 2 * threadIdx.x % kSize;
-    if (part > 2) return;
-    column_ = part == 0   ? &memory().queries[0][place_of_pair(index)]
-              : part == 1 ? &memory().keys[kPendingRows][place_of_pair(index)]
-                          : &memory().values[0][index];
-    const bool exists = index < (part == 2 ? shape.value_size : shape.key_size);
-    rows_ = exists ? sequence.rows : 0;
-#pragma unroll
-    for (int row = 0; row < kMaxShortRows; ++row) {
-      if (row >= rows_) staged(row) = 0;
-    }
-    if (!exists) return;
-    channel_ = index + (part == 0   ? a.state.q_at(head)
-                        : part == 1 ? a.state.k_at(head)
-                                    : a.state.v_at(head));
+    const int index = 4 * lane_id();
+    exists_ = index < (part == 2 ? shape.value_size : shape.key_size);
     // Several value heads share a key head; the first keeps its history.
-    keeps_ = part == 2 || shape.leads(head);
+    keeps_ = exists_ && (part == 2 || shape.leads(head));
+    channel_ = (exists_ ? index : 0) +
+               (part == 2 ? a.state.v_at(head) : a.state.q_at(head) + part * shape.keys());
+    staged_ = shared_address(&(part == 0   ? memory().queries
+                               : part == 1 ? memory().keys
+                                           : memory().values)[0][index]);
+    x_ = conv_.x[sequence.first_row] + channel_;
+    history_ = conv_.history[sequence.slot] + channel_;
 #pragma unroll
-    for (int back = 1; back < kCudaMaxTaps; ++back)
-      window_[back] = conv_.remembers(sequence.position, back) ? past(sequence.slot, -back) : 0;
-    taps_ = conv_.taps_of_pair(channel_);
+    for (int back = 1; back < kCudaMaxTaps; ++back) {
+      window_[back] = {};
+      if (exists_ && conv_.remembers(sequence.position, back)) window_[back] = past(history_, back);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) taps_[i] = conv_.taps_of_pair(channel_ + 2 * i);
+#pragma unroll
+    for (int row = 1; row < kMaxShortRows; ++row) staged(row) = {};
   }
 
   STRAIT_DEVICE void fetch() const {
 #pragma unroll 1
     for (int row = 0; row < rows_; ++row)
-      copy_word_async(shared_address(&staged(row)), conv_.x[sequence_.first_row + row] + channel_);
+      copy_two_words_async(staged_ + row * sizeof(Vector), x_ + row * stride_, exists_);
+    commit_copies();
   }
 
   // Replaces what has been fetched with the results.
@@ -94,316 +89,378 @@ class ChannelPair {
 #pragma unroll 1
     for (int row = 0; row < rows_; ++row) {
       window_[0] = staged(row);
-      float2 sums{};
+      staged(row) = {mix([](uint2 four) { return four.x; }, taps_[0]),
+                     mix([](uint2 four) { return four.y; }, taps_[1])};
+      if (keeps_) past(history_, 0) = window_[0];
+      if (keeps_ && !saves.empty()) save(slot_saved_after(saves, row + 1));
 #pragma unroll
-      for (int back = kCudaMaxTaps - 1; back >= 0; --back) {
-        sums.x += taps_[kCudaMaxTaps - 1 - back] * unpack(window_[back]).x;
-        sums.y += taps_[2 * kCudaMaxTaps - 1 - back] * unpack(window_[back]).y;
-        if (back > 0) window_[back] = window_[back - 1];
-      }
-      staged(row) = pack(silu(sums.x), silu(sums.y));
-      if (!keeps_) continue;
-      past(sequence_.slot, row) = window_[0];
-      const int slot = slot_saved_after(saves, row + 1);
-      if (slot == kNoSlot) continue;
-#pragma unroll
-      for (int back = 1; back < kCudaMaxTaps; ++back) {
-        if (conv_.remembers(sequence_.position + row + 1, back))
-          past(slot, row + 1 - back) = window_[back];
-      }
+      for (int back = kCudaMaxTaps - 1; back > 0; --back) window_[back] = window_[back - 1];
+      if (++place_ == ring_) place_ = 0;
     }
   }
 
  private:
-  STRAIT_DEVICE uint32_t& staged(int row) const {
-    return *reinterpret_cast<uint32_t*>(column_ + row * (kSize + kPiece));
+  STRAIT_DEVICE uint2& staged(int row) const {
+    return *pointer_to<uint2>(staged_ + row * sizeof(Vector));
   }
-  STRAIT_DEVICE uint32_t& past(int slot, int row) const {
-    return *reinterpret_cast<uint32_t*>(conv_.past(slot, sequence_.position + row) + channel_);
+  STRAIT_DEVICE uint2& past(Act* history, int back) const {
+    return *reinterpret_cast<uint2*>(history +
+                                     (place_ - back + (back > place_ ? ring_ : 0)) * width_);
+  }
+
+  template <class PairOf>
+  STRAIT_DEVICE uint32_t mix(PairOf pair_of, const Piece& taps) const {
+    float2 sums{};
+#pragma unroll
+    for (int back = kCudaMaxTaps - 1; back >= 0; --back) {
+      const float2 x = unpack(pair_of(window_[back]));
+      sums.x += taps[kCudaMaxTaps - 1 - back] * x.x;
+      sums.y += taps[2 * kCudaMaxTaps - 1 - back] * x.y;
+    }
+    return pack(silu(sums.x), silu(sums.y));
+  }
+
+  STRAIT_DEVICE void save(int slot) const {
+    if (slot == kNoSlot) return;
+#pragma unroll
+    for (int back = 0; back < kCudaMaxTaps - 1; ++back)
+      past(conv_.history[slot] + channel_, back) = window_[back];
   }
 
   const Convolution& conv_;
-  const Sequence& sequence_;
-  Act* column_;
-  int channel_;
-  int rows_ = 0;
+  int rows_;
+  int stride_;
+  int width_;
+  int ring_;
+  int place_;  // of the current row in the ring
+  bool exists_;
   bool keeps_;
-  Piece taps_;
-  uint32_t window_[kCudaMaxTaps];  // newest first
+  int channel_;
+  Shared staged_;
+  const Act* x_;
+  Act* history_;
+  Piece taps_[2];
+  uint2 window_[kCudaMaxTaps];  // newest first
 };
 
-// The updates that make S the state after some of the new rows: decay S + deltas keys.
-struct Updates {
-  float decay;
-  Fragment deltas[3];
-
-  // Columns 16 step to 16 step + 15 of the warp's rows, as two MMAs leave them.
-  STRAIT_DEVICE void apply(int step, float (&sums)[2][4]) const {
-    const float4 upper = memory().state[step][0][threadIdx.x];
-    const float4 lower = memory().state[step][1][threadIdx.x];
-    const float stored[2][4] = {{upper.x, upper.y, lower.x, lower.y},
-                                {upper.z, upper.w, lower.z, lower.w}};
-    // A lane has the deltas of new rows quad_lane() and quad_lane() + 4 side by side.
-    const int index = lane_id() % 8;
-    const int row = lane_id() % 16 < 8 ? index : kPendingRows + index / 2 + index % 2 * kRowsAPass;
-    const Fragment keys =
-        load_blocks<true>(shared_address(&memory().keys[row][16 * step + lane_id() / 16 * 8]));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float added[4] = {};
-#pragma unroll
-      for (int plane = 2; plane >= 0; --plane)
-        mma(added, deltas[plane], keys.at[2 * half], keys.at[2 * half + 1]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[half][i] = stored[half][i] * decay + added[i];
-    }
-  }
-};
-
-// A warp's rows of a head's state.
+// A warp's rows of a head's state. In the products with new rows, quad i has row i, and a lane has
+// value elements 2 quad_lane() and the next of each eight.
 class State {
  public:
-  // Starts to bring the state and its pending rows to the chip.
-  STRAIT_DEVICE State(const DeltaState& stored, const StepTables::Member& sequence, int head)
-      : stored_(stored), sequence_(sequence), head_(head) {
+  STRAIT_DEVICE State(const DeltaState& stored, const StepTables::Member& sequence, int head,
+                      int warp)
+      : stored_(stored),
+        head_(head),
+        first_element_(16 * warp),
+        rows_(sequence.rows),
+        query_factor_(pinned(static_cast<float>(stored.shape.key_size))) {
     const int pending = sequence.position - sequence.folded;
+    const int size = stored.shape.value_size;
+    const float* deltas = stored.pending_delta(sequence.slot, head, 2 * quad_lane()) + element(0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = 2 * quad_lane() + i % 2;
-      pending_[i] = row < pending && has_element(i / 2)
-                        ? stored.pending_delta(sequence.slot, head, row)[element(i / 2)]
-                        : 0;
+      pending_[i] = 0;
+      if (2 * quad_lane() + i % 2 < pending && element(i / 2) < size)
+        pending_[i] = deltas[i % 2 * size + i / 2 * 8];
     }
-    const int row = threadIdx.x / 16;
-    const int first = threadIdx.x % 16 * kPiece;
-    uint4 key{};
-    if (row < pending && first < stored.shape.key_size)
-      key = *reinterpret_cast<const uint4*>(stored.pending_key(sequence.slot, head, row) + first);
-    const float decay = static_cast<int>(threadIdx.x) < pending
-                            ? stored.pending_decay(sequence.slot, head, threadIdx.x)
-                            : 1;
+    decay_ = lane_id() < pending ? stored.pending_decay(sequence.slot, head, lane_id()) : 1;
+
+    const int kept_as = quad() + sequence.position - sequence.folded_afterwards();
+    if (quad() < rows_ && kept_as >= 0) {
+      kept_ = stored.pending_delta(sequence.slot, head, kept_as) + first_element_ + 2 * quad_lane();
+      kept_elements_ = size - first_element_;
+    }
+  }
+
+  STRAIT_DEVICE void fetch(const Sequence& sequence) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float* source = stored.row(sequence.slot, head, element(half)) + 4 * quad_lane();
-      const int end = has_element(half) && sequence.position > 0 ? end_of_lane() : 0;
+      const float* source = stored_.row(sequence.slot, head_, element(half)) + 4 * quad_lane();
+      const bool exists = element(half) < stored_.shape.value_size && sequence.position > 0;
+      const int end = exists ? stored_.shape.key_size - 4 * quad_lane() : 0;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         copy_async(shared_address(&memory().state[step][half][threadIdx.x]), source + 16 * step,
                    16 * step < end);
       }
     }
-    if (row >= kPendingRows) return;
-    half_of_piece(memory().keys[row], first, 0) = {key.x, key.z};
-    half_of_piece(memory().keys[row], first, 1) = {key.y, key.w};
-    if (threadIdx.x < kPendingRows) memory().decays[threadIdx.x] = decay;
+    commit_copies();
   }
 
-  // Takes in the next rows from `first` on, and replaces their values with their results.
-  STRAIT_DEVICE void take_in(int first) {
-    // For each row its key and then its query, so that a lane gets the sums with both.
-    const int index = lane_id() % 8;
-    const Vector& vector = index % 2 == 0 ? memory().keys[kPendingRows + first + index / 2]
-                                          : memory().queries[first + index / 2];
-    const Updates updates = updates_after(first);
-    float sums[4] = {};
-    float grams[4] = {};
-#pragma unroll 2
-    for (int step = 0; step < kSteps; step += 2) {
-      const Fragment x = load_blocks(shared_address(&vector[16 * step + lane_id() / 8 * 8]));
+  // Makes the state before the new rows `decay_` S + `pending_` keys'.
+  STRAIT_DEVICE void decay_pending() {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float state[2][4];
-        updates.apply(step + i, state);
-        Fragment planes[2];
+    for (int distance = 1; distance < kPendingRows; distance *= 2)
+      decay_ *= __shfl_down_sync(kAllLanes, decay_, distance);
 #pragma unroll
-        for (int n = 0; n < 4; ++n)
-          split(state[n / 2][n % 2 * 2], state[n / 2][n % 2 * 2 + 1], planes, n);
+    for (int row = 0; row < 2; ++row) {
+      const float later = __shfl_sync(kAllLanes, decay_, 2 * quad_lane() + row + 1);
+      pending_[row] *= later;
+      pending_[2 + row] *= later;
+    }
+    decay_ = __shfl_sync(kAllLanes, decay_, 0);
+  }
+
+  // Replaces the new rows' values with their results. The products round S and the pending deltas
+  // to 11 bits, three more than the keys have; what is stored keeps all.
+  STRAIT_DEVICE void take_in() {
+    // Each has the sums of the quad's key and then those of its query.
+    float with_state[2][2][4] = {};
+    float with_pending[4] = {};
+    float with_keys[4] = {};
+    float with_queries[4] = {};
 #pragma unroll
-        for (const Fragment& plane : planes) mma(sums, plane, x.at[2 * i], x.at[2 * i + 1]);
-        mma(grams, {x.at[2 * i], 0, x.at[2 * i + 1], 0}, x.at[2 * i], x.at[2 * i + 1]);
+    for (int step = 0; step < kSteps; ++step) {
+      const auto four_of = [&](const Vector(&rows)[8]) {
+        return reinterpret_cast<const uint2&>(rows[quad()][16 * step + 4 * quad_lane()]);
+      };
+      const uint2 key = four_of(memory().keys);
+      const uint2 query = four_of(memory().queries);
+      const uint2 pending = four_of(memory().pending_keys);
+      const Fragment both{key.x, query.x, key.y, query.y};
+      mma(with_pending, both, pending.x, pending.y);
+      mma(with_keys, both, key.x, key.y);
+      mma(with_queries, both, query.x, query.y);
+      const auto floats = [](uint32_t k, uint32_t q) {
+        return float4{unpack(k).x, unpack(q).x, unpack(k).y, unpack(q).y};
+      };
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float4 state = memory().state[step][half][threadIdx.x];
+        mma_floats(with_state[half][0], floats(key.x, query.x), state.x, state.y);
+        mma_floats(with_state[half][1], floats(key.y, query.y), state.z, state.w);
       }
     }
-    solve(first, sums, {grams[0], grams[1]});
+    float sums[2][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[half][i] = (with_state[half][0][i] + with_state[half][1][i]) * decay_;
+      mma_floats(sums[half], {with_pending[0], with_pending[2], with_pending[1], with_pending[3]},
+                 pending_[2 * half], pending_[2 * half + 1]);
+    }
+    solve(sums, with_keys,
+          rsqrtf((with_row(with_queries, 1, quad()) + kKeyEpsilon) * query_factor_));
+  }
+
+  // Adds the deltas of the rows that the stored state does not take in to its list.
+  STRAIT_DEVICE void keep_deltas() const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (8 * half < kept_elements_) *reinterpret_cast<float2*>(kept_ + 8 * half) = fresh_[half];
+    }
   }
 
   // Writes the state after so many of the new rows.
   STRAIT_DEVICE void store(int rows, int slot) const {
-    const Updates updates = updates_after(rows);
+    float of_old = 1;
+    float of_own = quad() < rows ? 1 : 0;
+    for (int row = 0; row < rows; ++row) {
+      of_old *= memory().decays[row];
+      of_own *= row > quad() ? memory().decays[row] : 1;
+    }
+    Fragment deltas[3];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      split(pending_[2 * half] * of_old, pending_[2 * half + 1] * of_old, deltas, half);
+      split(fresh_[half].x * of_own, fresh_[half].y * of_own, deltas, 2 + half);
+#pragma unroll
+      for (Fragment& plane : deltas) plane.at[2 + half] = transpose_block(plane.at[2 + half]);
+    }
+    const float decay = decay_ * of_old;
+    const int size = stored_.shape.key_size;
+    float* target = stored_.row(slot, head_, element(0)) + 2 * quad_lane();
+    const Vector& key = (lane_id() % 16 < 8 ? memory().pending_keys : memory().keys)[lane_id() % 8];
 #pragma unroll 2
     for (int step = 0; step < kSteps; ++step) {
-      float state[2][4];
-      updates.apply(step, state);
+      const Fragment keys = load_blocks<true>(shared_address(&key[16 * step + lane_id() / 16 * 8]));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!has_element(half) || 16 * step >= end_of_lane()) continue;
-        // __stcs, which clang's headers lack.
-        asm volatile("st.global.cs.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(
-                         stored_.row(slot, head_, element(half)) + 16 * step + 4 * quad_lane()),
-                     "f"(state[0][2 * half]), "f"(state[0][2 * half + 1]), "f"(state[1][2 * half]),
-                     "f"(state[1][2 * half + 1])
-                     : "memory");
+      for (int eight = 0; eight < 2; ++eight) {
+        float added[4] = {};
+#pragma unroll
+        for (int plane = 2; plane >= 0; --plane)
+          mma(added, deltas[plane], keys.at[2 * eight], keys.at[2 * eight + 1]);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float2 old = reinterpret_cast<const float2*>(
+              &memory().state[step][half][threadIdx.x - quad_lane()])[4 * eight + quad_lane()];
+          if (element(half) >= stored_.shape.value_size || 16 * step + 8 * eight >= size) continue;
+          // __stcs, which clang's headers lack.
+          asm volatile("st.global.cs.v2.f32 [%0], {%1,%2};" ::"l"(target + 8 * half * size +
+                                                                  16 * step + 8 * eight),
+                       "f"(old.x * decay + added[2 * half]),
+                       "f"(old.y * decay + added[2 * half + 1])
+                       : "memory");
+        }
       }
-    }
-  }
-
-  // Adds the new rows that the stored state does not take in to its list.
-  STRAIT_DEVICE void keep_pending() const {
-    const int shift = sequence_.position - sequence_.folded_afterwards();
-    const auto is_kept = [&](int row) { return row < sequence_.rows && row + shift >= 0; };
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (const int row = quad_lane() + i % 2 * kRowsAPass; is_kept(row) && has_element(i / 2))
-        stored_.pending_delta(sequence_.slot, head_, row + shift)[element(i / 2)] = fresh_[i];
-    }
-    const int row = kThreads / 16 - 1 - threadIdx.x / 16;
-    const int first = threadIdx.x % 16 * kPiece;
-    if (!is_kept(row) || first >= stored_.shape.key_size) return;
-    const uint2 even = half_of_piece(memory().keys[kPendingRows + row], first, 0);
-    const uint2 odd = half_of_piece(memory().keys[kPendingRows + row], first, 1);
-    *reinterpret_cast<uint4*>(stored_.pending_key(sequence_.slot, head_, row + shift) + first) = {
-        even.x, odd.x, even.y, odd.y};
-    if (first == 0) {
-      stored_.pending_decay(sequence_.slot, head_, row + shift) =
-          memory().decays[kPendingRows + row];
     }
   }
 
  private:
-  STRAIT_DEVICE static int element(int half) {
-    return threadIdx.x / kWarp * 16 + quad() + 8 * half;
-  }
-  STRAIT_DEVICE bool has_element(int half) const {
-    return element(half) < stored_.shape.value_size;
-  }
-  STRAIT_DEVICE int end_of_lane() const { return stored_.shape.key_size - 4 * quad_lane(); }
+  // The rows of S that the lane loads.
+  STRAIT_DEVICE int element(int half) const { return first_element_ + quad() + 8 * half; }
 
-  STRAIT_DEVICE Updates updates_after(int rows) const {
-    // Lane j gets the product of the decays from row j on.
-    const int end = kPendingRows + rows;
-    float product = lane_id() < end ? memory().decays[lane_id()] : 1;
-#pragma unroll
-    for (int distance = 1; distance < kPendingRows + kMaxShortRows; distance *= 2)
-      product *= __shfl_down_sync(kAllLanes, product, distance);
-    const auto left_of = [&](int row) {
-      const float later = __shfl_sync(kAllLanes, product, row + 1);
-      return row < end ? later : 0;
-    };
-    const float old_shares[] = {left_of(2 * quad_lane()), left_of(2 * quad_lane() + 1)};
-    const float new_shares[] = {left_of(kPendingRows + quad_lane()),
-                                left_of(kPendingRows + kRowsAPass + quad_lane())};
-    Updates updates{__shfl_sync(kAllLanes, product, 0)};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      split(pending_[2 * half] * old_shares[0], pending_[2 * half + 1] * old_shares[1],
-            updates.deltas, half);
-      split(fresh_[2 * half] * new_shares[0], fresh_[2 * half + 1] * new_shares[1], updates.deltas,
-            2 + half);
-    }
-    return updates;
+  // Of products with eight vectors, that of the quad's key (0) or query (1) with one.
+  STRAIT_DEVICE static float with_row(const float (&products)[4], int part, int row) {
+    return __shfl_sync(kAllLanes, row % 2 == 0 ? products[2 * part] : products[2 * part + 1],
+                       row / 2, 4);
   }
 
-  // Goes through a pass's rows in order. A lane has the state's products with its row's key and
-  // query, which each row before changes. Quad i has the products of the pass's i-th vector with
-  // those two.
-  STRAIT_DEVICE void solve(int first, float (&sums)[4], float2 grams) {
-    const int mine = quad_lane();
-    const auto of_quad = [&](float gram, int i) {
-      return __shfl_sync(kAllLanes, gram, 4 * i + mine);
-    };
-    const float k_scale = rsqrtf(of_quad(grams.x, 2 * mine) + kKeyEpsilon);
-    const float q_scale = rsqrtf((of_quad(grams.y, 2 * mine + 1) + kKeyEpsilon) *
-                                 static_cast<float>(stored_.shape.key_size));
-    const float beta = memory().betas[first + mine] * k_scale;
-    Act* values = memory().values[first + mine];
-    const float wanted[] = {values[element(0)], values[element(1)]};
-    float deltas[2] = {};
+  // Goes through the rows in order. Each changes the state's products with the later ones.
+  STRAIT_DEVICE void solve(float (&sums)[2][4], const float (&with_keys)[4], float query_scale) {
+    const float key_scale = rsqrtf(with_row(with_keys, 0, quad()) + kKeyEpsilon);
+    const float beta = memory().betas[quad()] * key_scale;
+    const float of_recalled = memory().decays[quad()] * key_scale;
+    auto* values =
+        reinterpret_cast<uint32_t*>(&memory().values[quad()][first_element_]) + quad_lane();
+    const float2 wanted[] = {unpack(values[0]), unpack(values[4])};
 #pragma unroll 1
-    for (int row = 0; row < min(sequence_.rows - first, kRowsAPass); ++row) {
-      const float decay = mine >= row ? memory().decays[kPendingRows + first + row] : 1;
-      const float2 with_key{of_quad(grams.x, 2 * row), of_quad(grams.y, 2 * row)};
+    for (int row = 0; row < rows_; ++row) {
+      const float decay = memory().decays[row];
+      const float2 with_key{with_row(with_keys, 0, row), with_row(with_keys, 1, row)};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float& recalled = sums[2 * half];
-        float& result = sums[2 * half + 1];
-        if (mine == row) deltas[half] = beta * (wanted[half] - recalled * decay * k_scale);
-        const float delta = __shfl_sync(kAllLanes, deltas[half], row, 4);
-        if (mine < row) continue;
-        recalled = recalled * decay + with_key.x * delta;
-        result = result * decay + with_key.y * delta;
+        if (quad() == row) {
+          fresh_[half] = {beta * (wanted[half].x - sums[half][0] * of_recalled),
+                          beta * (wanted[half].y - sums[half][1] * of_recalled)};
+        }
+        const float deltas[] = {__shfl_sync(kAllLanes, fresh_[half].x, 4 * row + quad_lane()),
+                                __shfl_sync(kAllLanes, fresh_[half].y, 4 * row + quad_lane())};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float changed =
+              sums[half][i] * decay + (i < 2 ? with_key.x : with_key.y) * deltas[i % 2];
+          sums[half][i] = quad() >= row ? changed : sums[half][i];
+        }
       }
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      values[element(half)] = sums[2 * half + 1] * q_scale;
-      if (first == 0) fresh_[2 * half] = deltas[half];
-      if (first != 0) fresh_[2 * half + 1] = deltas[half];
-    }
+    for (int half = 0; half < 2; ++half)
+      values[4 * half] = pack(sums[half][2] * query_scale, sums[half][3] * query_scale);
   }
 
   const DeltaState& stored_;
-  const StepTables::Member& sequence_;
   int head_;
-  // The deltas of the lane's two elements, over their key's length: of pending rows 2 quad_lane()
-  // and the next, and of its new row in each pass.
+  int first_element_;
+  int rows_;
+  float query_factor_;
+  float decay_;
+  // Deltas are kept over their key's length. These are of pending rows 2 quad_lane() and the next,
+  // for each element()...
   float pending_[4];
-  float fresh_[4] = {};
+  float2 fresh_[2] = {};  // ... and these of the quad's new row.
+  float* kept_;
+  int kept_elements_ = 0;
 };
 
+// Half a warp takes a row's pending key, and later a new row's result and its key.
+class RowEnds {
+ public:
+  STRAIT_DEVICE RowEnds(const Arguments& a, const StepTables::Member& sequence, int head)
+      : row_(threadIdx.x / OutputNorm::kLanes % kMaxShortRows),
+        first_(threadIdx.x % OutputNorm::kLanes * kPiece) {
+    const DeltaState& state = a.state;
+    const bool in_key = first_ < state.shape.key_size;
+    copy_async(shared_address(&memory().pending_keys[row_][first_]),
+               state.pending_key(sequence.slot, head, row_) + first_,
+               in_key && row_ < sequence.position - sequence.folded);
+    const bool in_value = first_ < state.shape.value_size;
+    if (row_ == kMaxShortRows - 1)
+      memory().norm_weights[first_ / kPiece] =
+          in_value ? piece_of(a.output.norm.weight, first_) : Piece{};
+    column_ = head * state.shape.value_size + first_;
+    out_row_ = sequence.first_row + row_;
+    if (row_ >= sequence.rows) return;
+    if (in_value) gate_source_ = a.output.gate[out_row_] + column_;
+    const int kept_as = row_ + sequence.position - sequence.folded_afterwards();
+    if (!in_key || kept_as < 0) return;
+    kept_key_ = state.pending_key(sequence.slot, head, kept_as) + first_;
+    kept_decay_ = &state.pending_decay(sequence.slot, head, kept_as);
+  }
+
+  RowEnds() = default;
+
+  STRAIT_DEVICE void fetch() {
+    if (gate_source_ != nullptr) gate_ = __ldcg(reinterpret_cast<const uint4*>(gate_source_));
+  }
+
+  STRAIT_DEVICE void keep_key() const {
+    if (kept_key_ == nullptr) return;
+    *reinterpret_cast<uint4*>(kept_key_) =
+        reinterpret_cast<const uint4&>(memory().keys[row_][first_]);
+    if (first_ == 0) *kept_decay_ = memory().decays[row_];
+  }
+
+  STRAIT_DEVICE void write(const OutputNorm& output) const {
+    const bool writes = gate_source_ != nullptr;
+    if (!__any_sync(kAllLanes, writes)) return;
+    const Piece core = writes ? Piece(&memory().values[row_][first_]) : Piece{};
+    const Piece normed = output.apply(core, memory().norm_weights[first_ / kPiece], Piece(gate_));
+    if (writes) store(output.out, out_row_, column_, normed);
+  }
+
+ private:
+  int row_;
+  int first_;
+  int out_row_;
+  int column_;
+  const Act* gate_source_ = nullptr;
+  uint4 gate_{};
+  Act* kept_key_ = nullptr;
+  float* kept_decay_;
+};
+
+// The grid is (value heads, sequences).
 __global__ void __launch_bounds__(kThreads, 3)
     gdn_step_kernel(const __grid_constant__ Arguments a) {
+  const int warp = warp_id();
+  touch_arguments(a, warp);
+  const int head = blockIdx.x;
+  const StepTables::Member sequence = a.step.sequences[blockIdx.y];
+  const int sequences = a.step.header->short_sequences;
   if (a.early) let_next_start();
-  if (blockIdx.x >= a.blocks) return hold_place();
-  const op::DeltaShape& shape = a.state.shape;
-  const int index = blockIdx.x / shape.value_heads;
-  const int head = blockIdx.x % shape.value_heads;
-  const StepTables::Member sequence = a.step.sequences[index];
-  if (index >= a.step.header->short_sequences) return await_previous();
+  if (blockIdx.y >= sequences) return await_previous();
   const std::span<const Save> saves = a.step.saves_of(sequence);
+  State state(a.state, sequence, head, warp);
+  // The state goes last, since other loads would queue up behind it.
+  const auto fetch_state_and_wait = [&] {
+    state.fetch(sequence);
+    state.decay_pending();
+    await_previous();
+  };
 
-  // The last threads have no channels. They take a row's gates each.
-  const int gated_row = kThreads - 1 - threadIdx.x;
-  const float2 constants = gated_row < kMaxShortRows ? a.gates.constants(head) : float2{};
-  // Half a warp finishes a row.
-  const int out_row = threadIdx.x / OutputNorm::kLanes;
-  const int out_piece = threadIdx.x % OutputNorm::kLanes;
-  const int out_column = head * shape.value_size + out_piece * kPiece;
-  const bool in_head = out_piece * kPiece < shape.value_size;
-  const bool writes = in_head && out_row < sequence.rows;
-  if (gated_row < OutputNorm::kLanes) {
-    memory().norm_weights[out_piece] =
-        in_head ? piece_of(a.output.norm.weight, out_piece * kPiece) : Piece{};
+  RowEnds ends;
+  if (warp < kGatesWarp) {
+    Channels channels(a, sequence, head, warp);
+    fetch_state_and_wait();
+    channels.fetch();
+    wait_for_copies<0>();
+    channels.convolve(saves);
+  } else if (warp == kGatesWarp) {
+    const float2 constants = a.gates.constants(head);
+    const int row = sequence.first_row + min(lane_id(), sequence.rows - 1);
+    const Act* raw[] = {a.gates.a[row] + head, a.gates.b[row] + head};
+    asm volatile("" : "+l"(raw[0]), "+l"(raw[1]));
+    fetch_state_and_wait();
+    const float2 gates = Gates::from(*raw[0], *raw[1], constants);
+    if (lane_id() < kMaxShortRows) {
+      memory().decays[lane_id()] = __expf(gates.x);
+      memory().betas[lane_id()] = gates.y;
+    }
+  } else {
+    ends = RowEnds(a, sequence, head);
+    fetch_state_and_wait();
+    ends.fetch();
   }
-  ChannelPair channels(a, sequence, head);
-  State state(a.state, sequence, head);
-
-  await_previous();
-  channels.fetch();
-  uint4 output_gate{};
-  if (writes) {
-    output_gate =
-        *reinterpret_cast<const uint4*>(a.output.gate[sequence.first_row + out_row] + out_column);
-  }
-  if (gated_row < kMaxShortRows) {
-    const float2 gates = gated_row < sequence.rows
-                             ? a.gates.at(sequence.first_row + gated_row, head, constants)
-                             : float2{};
-    memory().decays[kPendingRows + gated_row] = expf(gates.x);
-    memory().betas[gated_row] = gates.y;
-  }
-  commit_copies();
   wait_for_copies<0>();
-  channels.convolve(saves);
   __syncthreads();
 
-#pragma unroll 1
-  for (int first = 0; first < sequence.rows; first += kRowsAPass) state.take_in(first);
+  ends.keep_key();
+  state.take_in();
+  state.keep_deltas();
   __syncthreads();
-  if (2 * warp_id() < sequence.rows) {
-    const Piece core = writes ? Piece(&memory().values[out_row][out_piece * kPiece]) : Piece{};
-    const Piece normed = a.output.apply(core, memory().norm_weights[out_piece], Piece(output_gate));
-    if (writes) store(a.output.out, sequence.first_row + out_row, out_column, normed);
-  }
-  state.keep_pending();
+  ends.write(a.output);
   const int folded_rows = sequence.folded_afterwards() - sequence.position;
 #pragma unroll 1
   for (int i = folded_rows > 0 ? -1 : 0; i < sequence.saves; ++i) {
@@ -416,10 +473,11 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 void gdn_step(const Call& call) {
   const DeltaState state = DeltaState::of(call);
-  const int blocks = state.shape.value_heads * call.shape.short_sequences;
-  call.start_on_half(gdn_step_kernel, blocks, kThreads, sizeof(Memory),
+  call.start_on_half(gdn_step_kernel, dim3(state.shape.value_heads, call.shape.short_sequences),
+                     kThreads, sizeof(Memory),
                      {call.step, Convolution::of(call), Gates::of(call), state,
-                      OutputNorm::of(call), blocks, call.may_let_next_start_early()});
+                      OutputNorm::of(call), call.may_let_next_start_early()},
+                     /*idle_warps=*/0);
 }
 
 }  // namespace strait::cuda

@@ -16,10 +16,10 @@ using namespace short_product;  // NOLINT(google-build-using-namespace)
 constexpr int kStaticBytes = 1024;
 
 Part part_of(const WeightView& matrix, Rows<Act> x, int gated = 0) {
-  Part part{.matrix = matrix, .x = x, .tiling = {matrix.rows, gated}, .experts = 1};
+  Part part{.matrix = matrix, .x = x, .tiling = {matrix.rows, gated}};
   const bool is_float = matrix.format == Format::kFloat;
   part.span_columns = is_float ? kSpanBytes / size_of(matrix.dtype) : kMostSpanColumns;
-  part.spans = ceil_div(matrix.columns, part.span_columns);
+  part.spans = part.row_spans = ceil_div(matrix.columns, part.span_columns);
   part.half_bytes =
       matrix.row_bytes > 0 ? 8 * kSpanBytes : 2 * Bricks(layout_of(matrix.format)).bytes();
   part.stage_bytes = kWarps * (2 * part.half_bytes + (is_fp8(matrix.format) ? kSpanScaleBytes : 0));
@@ -61,31 +61,25 @@ void share_blocks(const Gpu& gpu, std::span<Part> parts) {
 }
 
 int items_of(const Part& part) {
-  return ceil_div(ceil_div(part.tiling.tiles(), part.blocks), kWarps >> part.tile_shift);
+  return ceil_div(ceil_div(part.tiling.tiles(), part.blocks), kWarps >> part.team_shift);
 }
 
 int most_group_items(const Arguments& a, const Part& part) {
-  return kMostResults >> (a.rows_shift + kWarpsShift - part.tile_shift);
+  return kMostResults >> (a.rows_shift + kWarpsShift - part.team_shift);
 }
 
 // Takes the teams that leave the fewest warps idle. Staging three rows costs as much as an item.
 void form_teams(const Arguments& a, Part& part) {
-  const auto with_teams = [&](int shift) {
-    Part tried = part;
-    tried.team_shift = shift;
-    tried.tile_shift = a.adds_parts ? kWarpsShift : shift;
-    return tried;
-  };
+  part.team_shift = kWarpsShift;
+  part.copy_shift = std::min(std::countr_zero<unsigned>(part.row_spans), kWarpsShift);
+  if (a.routes == Routes::kStored) return;
   const auto cost = [&](const Part& p) {
-    const int steps = ceil_div(p.spans, 1 << p.team_shift) *
-                      ceil_div(p.experts, 1 << (p.tile_shift - p.team_shift));
-    return steps * (3 * items_of(p) + a.rows * ceil_div(items_of(p), most_group_items(a, p)));
+    return p.steps() * (3 * items_of(p) + a.rows * ceil_div(items_of(p), most_group_items(a, p)));
   };
-  part = with_teams(kWarpsShift);
-  for (int shift = kWarpsShift - 1; shift >= 0; --shift) {
-    const Part tried = with_teams(shift);
-    if (most_group_items(a, tried) > 0 && cost(tried) < cost(part)) part = tried;
+  for (Part tried = part; tried.team_shift-- > 0 && most_group_items(a, tried) > 0;) {
+    if (cost(tried) < cost(part)) part = tried;
   }
+  part.copy_shift = part.team_shift;
 }
 
 // Divides the shared memory: half of a multiprocessor's where that has room for two items, with
@@ -94,45 +88,48 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
   constexpr int kLeastGroupItems = 4;
   int stage = 0;
   int group_items = 0;
+  int steps = 0;
   for (Part& part : parts) {
     part.stage_bytes = round_up(part.stage_bytes, 1024);
     part.group_items = std::min(items_of(part), most_group_items(a, part));
     stage = std::max(stage, part.stage_bytes);
-    group_items = std::max(group_items, part.group_items);
+    steps = a.added_parts > 1 ? steps + part.steps() : std::max(steps, part.steps());
+    group_items = std::max<int>(group_items, part.group_items);
   }
-  const int staging = kWarps * a.rows * kStagedRowBytes;
-  const int beside = staging + std::min(group_items, kLeastGroupItems) * a.partial_bytes();
+  const int steps_bytes = steps * kWarps * static_cast<int>(sizeof(short_product::Step));
+  const int beside =
+      a.staging_bytes() + steps_bytes + std::min(group_items, kLeastGroupItems) * a.partial_bytes();
   int room = gpu.smaller_half() - kStaticBytes;
   if (room - beside < 2 * stage) room = gpu.shared_bytes - kStaticBytes;
   for (Part& part : parts) {
     constexpr int kQuietBytes = 40 << 10;  // see copy_weights()
-    if (a.adds_parts) part.stage_bytes = stage;
+    if (a.added_parts > 1) part.stage_bytes = stage;
     part.stages = std::clamp((room - beside) / part.stage_bytes, 1, kMostStages);
-    part.early_lead = std::clamp(kQuietBytes / part.stage_bytes, 1, part.stages);
-    part.lead = std::clamp(2 * kQuietBytes / part.stage_bytes, 1, part.stages);
+    part.early_lead = std::clamp<int>(kQuietBytes / part.stage_bytes, 1, part.stages);
+    part.lead = std::clamp<int>(2 * kQuietBytes / part.stage_bytes, 1, part.stages);
     if (a.routes == Routes::kFromLogits) part.early_lead = part.lead;  // it starts after the wait
     a.staging_at = std::max(a.staging_at, part.stages * part.stage_bytes);
   }
-  a.partials_at = a.staging_at + staging;
+  a.steps_at = a.staging_at + a.staging_bytes();
+  a.partials_at = a.steps_at + steps_bytes;
   group_items = std::clamp((room - a.partials_at) / a.partial_bytes(), 1, group_items);
-  for (Part& part : parts) part.group_items = std::min(part.group_items, group_items);
+  for (Part& part : parts) part.group_items = std::min<int>(part.group_items, group_items);
   return a.partials_at + group_items * a.partial_bytes();
 }
 
 // The parts have their blocks.
-void start_parts(const Call& call, Arguments& a, int jobs) {
-  const std::span parts(a.parts, a.part_count);
+void start_parts(const Call& call, Arguments& a, int count, int jobs) {
   a.rows_shift = std::bit_width<unsigned>(a.rows - 1);
-  for (Part& part : a.parts) part.first_block = INT_MAX;
-  for (int i = 0; i < a.part_count; ++i) {
-    Part& part = parts[i];
+  std::ranges::fill(a.first_blocks, INT_MAX);
+  for (int i = 0; i < count; ++i) {
+    Part& part = a.parts[i];
     form_teams(a, part);
-    a.maps[i] = map_matrix(call, part.matrix, 8, 2 << part.team_shift);
-    if (i > 0 && a.adds_parts) continue;
-    part.first_block = a.blocks;
+    a.maps[i] = map_matrix(call, part.matrix, 8, 2 << part.copy_shift);
+    if (i % a.added_parts > 0) continue;
+    a.first_blocks[i] = a.blocks;
     a.blocks += jobs * part.blocks;
   }
-  const int shared_bytes = size_rings(call.gpu, a, parts);
+  const int shared_bytes = size_rings(call.gpu, a, std::span(a.parts, count));
   start(call, a, shared_bytes);
 }
 
@@ -140,7 +137,7 @@ void start_parts(const Call& call, Arguments& a, int jobs) {
 
 void matvec(const Call& call) {
   const auto& project = call.op<op::Project>();
-  Arguments a{.rounds_gates = true, .jobs_a_row = 1, .rows = call.rows(project.x)};
+  Arguments a{.added_parts = 1, .jobs_a_row = 1, .rows = call.rows(project.x)};
   Rows<Act> x = call.value(project.x);
   if (const auto* norm = call.launch.find<op::Norm>()) {
     const auto* select = call.launch.find<op::SelectOutputs>();
@@ -161,69 +158,64 @@ void matvec(const Call& call) {
   // The head's next launch may be left out, and the sampler then follows it.
   a.early = !a.logits && call.may_let_next_start_early();
 
+  int count = 0;
   for (const op::Segment& segment : project.segments) {
-    Part part = part_of(call.weight(segment.matrix), x, a.part_count == 0 ? a.hidden.width : 0);
+    Part part = part_of(call.weight(segment.matrix), x, count == 0 ? a.hidden.width : 0);
     part.column = segment.column;
-    part.bias = call.weight(segment.bias);
-    a.parts[a.part_count++] = part;
+    part.has_bias = segment.bias != kNoWeight;
+    a.biases[count] = call.weight(segment.bias);
+    a.parts[count++] = part;
   }
-  share_blocks(call.gpu, std::span(a.parts, a.part_count));
-  start_parts(call, a, 1);
+  share_blocks(call.gpu, std::span(a.parts, count));
+  start_parts(call, a, count, 1);
 }
 
 void experts_up_matvec(const Call& call) {
   const auto& up = call.op<op::ExpertsUp>();
   const WeightView matrix = call.weight(up.matrix);
   const int width = matrix.rows / 2;
-  Arguments a{.part_count = 1,
-              .routes = Routes::kFromLogits,
+  Arguments a{.added_parts = 1,
               .jobs_a_row = call.value<int32_t>(up.experts).width,
               .rows = 1,
+              .routed_rows = call.rows(up.x),
+              .routes = Routes::kFromLogits,
               .hidden = {call.value(up.out).data, width, width},  // its rows have no gaps
               .router = Router::of(call),
-              .routed_rows = call.rows(up.x),
               .parts = {part_of(matrix, call.value(up.x), width)}};
   Part& part = a.parts[0];
   const int jobs = a.routed_rows * a.jobs_a_row;
   part.routed = true;
   part.blocks = blocks_for(part, (places_for(call.gpu, part, jobs) - 1) / jobs);
-  start_parts(call, a, jobs);
+  start_parts(call, a, 1, jobs);
 }
 
-// Every chosen expert's down projection and the shared one, their weighted sum and the residual, if
-// that is one stream.
+// The shared expert's down projection and those of the chosen ones, their weighted sum and the
+// residual, if that is one stream.
 void experts_down_matvec(const Call& call) {
   const auto& down = call.op<op::ExpertsDown>();
   const auto& combine = call.op<op::Combine>();
   const auto* add = call.launch.find<op::Add>();
-  Arguments a{.part_count = 1,
-              .adds_parts = true,
+  Arguments a{.jobs_a_row = 1,
+              .rows = 1,
               .early = call.may_let_next_start_early(),
               .routes = Routes::kStored,
-              .jobs_a_row = 1,
-              .rows = 1,
               .residual = call.value(add != nullptr ? add->residual : kNoValue),
               .out = call.value(add != nullptr ? add->out : combine.out),
               .router = {.experts = call.value<int32_t>(down.experts),
-                         .weights = call.value<float>(combine.weights)},
-              .parts = {part_of(call.weight(down.matrix), call.value(down.x))}};
-  Part& routed = a.parts[0];
-  routed.routed = true;
-  routed.experts = a.router.experts.width;
-  const int rows = call.rows(combine.out);
-  const int multiprocessors = call.gpu.multiprocessors;
-  // A second tile waits for the first, so a few blocks more than multiprocessors are quicker.
-  const bool doubles_up = rows == 1 && 4 * routed.tiling.tiles() <= 5 * multiprocessors;
-  routed.blocks = blocks_for(
-      routed,
-      (doubles_up ? 2 * multiprocessors : places_for(call.gpu, routed, rows * routed.experts)) /
-          rows);
-  if (const auto* project = call.launch.find<op::Project>()) {
+                         .weights = call.value<float>(combine.weights)}};
+  if (const auto* shared = call.launch.find<op::Project>()) {
     a.shared_gate = call.value(combine.shared_gate);
-    a.parts[1] = part_of(call.weight(project->segments.front().matrix), call.value(project->x));
-    a.parts[a.part_count++].blocks = routed.blocks;
+    a.parts[a.added_parts++] =
+        part_of(call.weight(shared->segments.front().matrix), call.value(shared->x));
   }
-  start_parts(call, a, rows);
+  Part& routed = a.parts[a.added_parts++];
+  routed = part_of(call.weight(down.matrix), call.value(down.x));
+  routed.routed = true;
+  routed.spans *= a.router.experts.width;
+
+  const int rows = call.rows(combine.out);
+  a.parts[0].blocks = routed.blocks = blocks_for(routed, places_for(call.gpu, routed, rows) / rows);
+  start_parts(call, a, a.added_parts, rows);
 }
 
 }  // namespace strait::cuda

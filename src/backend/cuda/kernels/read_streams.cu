@@ -242,12 +242,12 @@ STRAIT_DEVICE void stage_hidden(const Arguments& a, const Exchange::Sums& sums) 
   }
 }
 
+// With so many registers, a block fits beside one of a short product.
 template <bool kPlain>
-__global__ void __launch_bounds__(kThreads, 2) read_kernel(const __grid_constant__ Arguments a) {
+__global__ void __maxnreg__(112) read_kernel(const __grid_constant__ Arguments a) {
   __shared__ alignas(16) Terms terms;
   const bool projects = blockIdx.x < a.down_blocks;
   const bool mixes = blockIdx.x < a.mix_blocks;
-  if (!projects && !mixes) return hold_place();
   const int warp = warp_id();
   const int width = a.out.width;
   const int stream = blockIdx.x % a.streams;
@@ -387,9 +387,9 @@ void read_streams(const Call& call) {
   const auto start = [&](int down_blocks, int mix_blocks) {
     a.down_blocks = down_blocks;
     a.mix_blocks = mix_blocks;
-    call.start_on_half(plain ? read_kernel<true> : read_kernel<false>,
-                       std::max(down_blocks, mix_blocks), kThreads,
-                       kWarps * a.warp_bytes + Staging{nullptr, a.rows, kCudaHeldWidth}.bytes(), a);
+    call.start_on_half(
+        plain ? read_kernel<true> : read_kernel<false>, std::max(down_blocks, mix_blocks), kThreads,
+        kWarps * a.warp_bytes + Staging{nullptr, a.rows, kCudaHeldWidth}.bytes(), a, std::nullopt);
   };
   // Blocks can wait for each other only if all run at once.
   const int mix_blocks = ceil_div(a.out.width, kMixColumns);

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   __syncthreads();
   await_previous();
   for (int row = a.first_row() + warp_id(); row < end_row; row += kWarps) {
-    const int expert = route_row(a.router, row, true);
+    const int expert = route_and_store(a.router, row);
     if (lane_id() < a.router.experts.width) atomicAdd(&counts[expert], 1);
   }
   __syncthreads();

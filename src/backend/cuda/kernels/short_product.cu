@@ -1,312 +1,281 @@
 // The kernel of all products of up to eight rows; short_product.h has its plan.
 #include "backend/cuda/device/routing.cuh"
-#include "backend/cuda/device/span_products.cuh"
-#include "backend/cuda/device/weight_ring.cuh"
+#include "backend/cuda/device/short_inputs.cuh"
 
 namespace strait::cuda::short_product {
 namespace {
 
-STRAIT_DEVICE void sync_multipliers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kWarps * kWarp) : "memory");
-}
-
-// A warp's span of the input, on its way from memory to its registers a step ahead of its use.
-class Input {
- public:
-  STRAIT_DEVICE Input(const Arguments& a, const Share& share, int warp)
-      : a_(a),
-        share_(share),
-        warp_(warp),
-        staging_(shared_address(shared_memory()) + a.staging_at + warp * a.rows * kStagedRowBytes) {
-    const WeightView& weight = a.norm.weight;
-    if (const int byte = 128 * threadIdx.x; has_norm() && byte < weight.row_bytes)
-      prefetch_line(weight.data + byte);
-  }
-
-  STRAIT_DEVICE bool has_norm() const { return a_.norm.weight.data != nullptr; }
-
-  // Does what a step's fetch() can before the wait.
-  STRAIT_DEVICE void aim(const Cursor& cursor) {
-    const Part& part = a_.parts[cursor.part];
-    column_ = cursor.span_of(part, warp_) * part.span_columns + lane_id() * kPiece;
-    exists_ = cursor.has_work(part, warp_) && lane_id() * kPiece < part.span_columns &&
-              column_ < part.matrix.columns;
-    source_ = part.x.data + cursor.expert_of(part, warp_) * part.matrix.columns + column_;
-    stride_ = part.x.stride;
-    weights_[0] = weights_[1] = {};
-    if (!has_norm() || !exists_) return;
-    const bool wide = a_.norm.weight.dtype == DType::kF32;
-    const uint4* weights =
-        reinterpret_cast<const uint4*>(a_.norm.weight.data) + (column_ / kPiece << (wide ? 1 : 0));
-    weights_[0] = __ldg(weights);
-    if (wide) weights_[1] = __ldg(weights + 1);
-  }
-
-  STRAIT_DEVICE void fetch() const {
-#pragma unroll 1
-    for (int row = 0; row < a_.rows; ++row)
-      copy_async(own_piece(row), source_ + row_of(row) * stride_, exists_);
-    commit_copies();
-  }
-
-  // All warps that multiply call it. Each row gets a power of two of them.
-  STRAIT_DEVICE void measure_rows() {
-    __shared__ float squares[kWarps];
-    constexpr int kAtOnce = 3;
-    const Rows<Act>& x = a_.parts[0].x;
-    const int shift = kWarpsShift - a_.rows_shift;
-    const int step = kWarp * kPiece << shift;
-    const Act* row = x[row_of(min(warp_ >> shift, a_.rows - 1))];
-    float sum = 0;
-#pragma unroll 1
-    for (int first = threadIdx.x * kPiece & (step - 1); first < x.width; first += kAtOnce * step) {
-      uint4 pieces[kAtOnce] = {};
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * step < x.width)
-          pieces[i] = *reinterpret_cast<const uint4*>(row + first + i * step);
-      }
-#pragma unroll
-      for (const uint4& piece : pieces) sum += Piece(piece).sum_of_squares();
-    }
-    sum = reduce_lanes(sum, Sum{});
-    if (lane_id() == 0) squares[warp_] = sum;
-    sync_multipliers();
-    sum = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += warp >> shift == lane_id() ? squares[warp] : 0;
-    scale_ = inverse_rms(a_.norm, sum, x.width);
-  }
-
-  // Gives the product what has been fetched. The first team of all also writes the norm's result.
-  template <class Product>
-  STRAIT_DEVICE void pass_to(Product& product, bool is_first_team) const {
-    const Piece weight = has_norm() ? piece_from(a_.norm.weight.dtype, weights_) : Piece{};
-    const bool stores = is_first_team && a_.normed && exists_;
-    wait_for_copies<0>();
-#pragma unroll 1
-    for (int row = 0; row < a_.rows; ++row) {
-      uint4 bits = *pointer_to<uint4>(own_piece(row));
-      if (has_norm()) {
-        bits = normalised(Piece(bits), __shfl_sync(kAllLanes, scale_, row), a_.norm, weight).bits();
-        if (stores) *reinterpret_cast<uint4*>(a_.normed[row] + column_) = bits;
-      }
-      product.put(staging_ + row * kStagedRowBytes, row, bits);
-    }
-    __syncwarp();
-    product.hold(staging_, a_.rows);
-    __syncwarp();
-  }
-
- private:
-  STRAIT_DEVICE int row_of(int row) const {
-    return a_.selection != nullptr ? a_.selection[row].row : share_.first_row + row;
-  }
-  STRAIT_DEVICE Shared own_piece(int row) const {
-    return staging_ + row * kStagedRowBytes + 16 * lane_id();
-  }
-
-  const Arguments& a_;
-  const Share& share_;
-  int warp_;
-  Shared staging_;
-  const Act* source_;
-  int stride_;
-  int column_;
-  bool exists_;
-  uint4 weights_[2];  // of the norm, as stored
-  float scale_;       // of the norm, in the lane with the row's number
-};
-
-// The sums of a group, by item, warp, row of half a tile and input row: of both halves.
-STRAIT_DEVICE float2* partials_of(const Arguments& a, int item, int warp, int weight_row, int row) {
-  return reinterpret_cast<float2*>(shared_memory() + a.partials_at) +
-         ((item * kWarps + warp) * 8 + weight_row) * a.partial_rows() + row;
-}
+// Ten warps of 96 registers are half a multiprocessor's; see Call::start_on_half().
+constexpr int kRegisters = 96;
+constexpr int kIdleWarps = 2;
 
 // What a thread finishes of a group: for one input row, a row of each half of a tile.
 class Results {
  public:
-  STRAIT_DEVICE Results(const Arguments& a, const Share& share, const Cursor& cursor) : a_(a) {
+  STRAIT_DEVICE void aim(const Arguments& a, const Share& share, int first_item, int rows_shift) {
     const Part& part = a.parts[share.first_part];
-    const int row = threadIdx.x & ((1 << a.rows_shift) - 1);
-    const int weight_row = (threadIdx.x >> a.rows_shift) % 8;
-    const int warp = threadIdx.x >> (a.rows_shift + 3) << share.tile_shift;  // on through the items
-    const int tile = share.tile(cursor.first_item, warp);
+    const int row = threadIdx.x & ((1 << rows_shift) - 1);
+    const int weight_row = (threadIdx.x >> rows_shift) % 8;
+    const int warp = threadIdx.x >> (rows_shift + 3) << share.team_shift;  // on through the items
+    const int tile = share.tile(first_item, warp);
+    form_ = 0;
+    residuals_ = nullptr;
+    addends_[0] = addends_[1] = Act{};
     if (row >= a.rows || warp >= part.group_items * kWarps || tile >= share.tiles) return;
-    terms_ = partials_of(a, 0, warp, weight_row, row);
-    gated_ = part.tiling.is_gated(tile);
-    const int feature = (gated_ ? 8 : 16) * tile + weight_row;
-    count_ = gated_ ? 1 : min((part.tiling.rows - feature + 7) >> 3, 2);
-    if (part.bias.data != nullptr) {
-      const TileRows rows = part.tiling.rows_of(tile);
-      bias_ = {element(part.bias, min(rows.upper + weight_row, part.tiling.rows - 1)),
-               element(part.bias, min(rows.lower + weight_row, part.tiling.rows - 1))};
-    }
     const int out_row = share.job + row;
-    target_ = gated_     ? static_cast<void*>(a.hidden[out_row] + feature)
-              : a.logits ? static_cast<void*>(a.logits[out_row] + part.column + feature)
+    const int feature = 16 * tile + weight_row;
+    if (part.tiling.is_gated(tile)) {
+      // A projection's results are rounded before a SwiGlu takes them. An expert's are not.
+      form_ = kUpper | kGated | (part.routed ? 0 : kRounded);
+      target_ = a.hidden[out_row] + 8 * tile + weight_row;
+    } else {
+      form_ = (feature < part.tiling.rows ? kUpper : 0) |
+              (feature + 8 < part.tiling.rows ? kLower : 0) | (a.logits ? kWide : kRounded);
+      target_ = a.logits ? static_cast<void*>(a.logits[out_row] + part.column + feature)
                          : a.out[out_row] + part.column + feature;
-    if (a.residual) residuals_ = a.residual[out_row] + part.column + feature;
+      if (a.residual) residuals_ = a.residual[out_row] + part.column + feature;
+    }
+    form_ |= (part.has_bias ? kBiased : 0) | kTerm << share.team_shift;
+    first_term_ =
+        place_of_sums(a, warp, rows_shift) + ((weight_row << rows_shift) + row) * sizeof(float2);
   }
 
   STRAIT_DEVICE void load_residuals() {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (residuals_ != nullptr && i < count_) residual_[i] = residuals_[8 * i];
-    }
+    if (residuals_ != nullptr && has(kUpper)) addends_[0] = __ldcg(residuals_);
+    if (residuals_ != nullptr && has(kLower)) addends_[1] = __ldcg(residuals_ + 8);
   }
 
-  STRAIT_DEVICE void write(int warps) const {
-    if (count_ <= 0) return;
-    float sums[] = {bias_.x, bias_.y};
+  template <class Biases>
+  STRAIT_DEVICE void write(int rows_shift, Biases biases) const {
+    if (!has(kUpper)) return;
+    float2 terms[kWarps] = {};
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const float2 term = warp < warps ? terms_[warp * 8 * a_.partial_rows()] : float2{};
-      sums[0] += term.x;
-      sums[1] += term.y;
+    for (int i = 0; i < kWarps; ++i) {
+      if (form_ >= (i + 1) * kTerm)
+        terms[i] = *pointer_to<float2>(first_term_ + i * sums_bytes(rows_shift));
     }
-    const float2 narrow = unpack(pack(sums[0], sums[1]));
-    if (gated_) {
-      sums[0] = a_.rounds_gates ? silu(narrow.x) * narrow.y : silu(sums[0]) * sums[1];
-    } else if (residuals_ != nullptr) {
-      sums[0] = narrow.x + static_cast<float>(residual_[0]);
-      sums[1] = narrow.y + static_cast<float>(residual_[1]);
+    float2 sums{Piece::of([&](int i) { return terms[i].x; }).sum(),
+                Piece::of([&](int i) { return terms[i].y; }).sum()};
+    if (has(kBiased)) [[unlikely]] {
+      const float2 bias = biases();
+      sums = {sums.x + bias.x, sums.y + bias.y};
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (i >= count_) break;
-      if (a_.logits) {
-        static_cast<float*>(target_)[8 * i] = sums[i];
-      } else {
-        static_cast<Act*>(target_)[8 * i] = sums[i];
-      }
-    }
+    if (has(kWide)) return store<float>(sums);
+    if (has(kRounded)) sums = unpack(pack(sums.x, sums.y));
+    if (has(kGated)) sums.x = silu(sums.x) * sums.y;
+    store<Act>(
+        {sums.x + static_cast<float>(addends_[0]), sums.y + static_cast<float>(addends_[1])});
+  }
+
+  // They are rare, so they are looked up late.
+  STRAIT_DEVICE static float2 biases(const Arguments& a, int first_item) {
+    const Share share(a);
+    const Tiling& tiling = a.parts[share.first_part].tiling;
+    const TileRows rows = tiling.rows_of(
+        share.tile(first_item, threadIdx.x >> (a.rows_shift + 3) << share.team_shift));
+    const auto of = [&](int first) {
+      return element(
+          a.biases[share.first_part],
+          min(first + static_cast<int>(threadIdx.x >> a.rows_shift) % 8, tiling.rows - 1));
+    };
+    return {of(rows.upper), of(rows.lower)};
+  }
+
+  // Partial sums lie by item, warp, row of half a tile, input row and half.
+  STRAIT_DEVICE static int sums_bytes(int rows_shift) { return 8 * sizeof(float2) << rows_shift; }
+  STRAIT_DEVICE static Shared place_of_sums(const Arguments& a, int warp, int rows_shift) {
+    return shared_address(shared_memory()) + a.partials_at + warp * sums_bytes(rows_shift);
   }
 
  private:
-  const Arguments& a_;
-  int count_ = 0;
-  bool gated_;
-  const float2* terms_;
-  float2 bias_{};
+  // The count of terms lies above the flags.
+  enum : uint8_t {
+    kUpper = 1,
+    kLower = 2,
+    kGated = 4,
+    kRounded = 8,
+    kWide = 16,
+    kBiased = 32,
+    kTerm = 64
+  };
+
+  STRAIT_DEVICE bool has(int flag) const { return (form_ & flag) != 0; }
+
+  template <class T>
+  STRAIT_DEVICE void store(float2 sums) const {
+    static_cast<T*>(target_)[0] = sums.x;
+    if (has(kLower)) static_cast<T*>(target_)[8] = sums.y;
+  }
+
+  int form_;
+  Shared first_term_;
   void* target_;
-  const Act* residuals_ = nullptr;
-  Act residual_[2] = {};
+  const Act* residuals_;
+  Act addends_[2];
 };
 
-// What each expert's sums are multiplied by, in the lane of its choice. The last lane has the
-// shared expert's.
-STRAIT_DEVICE float weight_of_choice(const Arguments& a, int row) {
-  if (a.routes != Routes::kStored) return 1;
-  if (lane_id() < a.router.weights.width) return __ldcg(&a.router.weights[row][lane_id()]);
-  return a.shared_gate ? sigmoid(__ldcg(a.shared_gate[row])) : 0;
+// Lists a warp's steps through a part, kWarps apart.
+STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int warp,
+                              Step* steps) {
+  const int count = part.steps();
+#pragma unroll 1
+  for (int i = lane_id(); i < count; i += kWarp) {
+    const int span = (i << part.team_shift) + (warp & ((1 << part.team_shift) - 1));
+    const int choice = quotient(span, part.row_spans);
+    const int first = (span - choice * part.row_spans) * part.span_columns;
+    Step step{.weight = 1, .follows = i + 1 < count ? 1 : 0};
+    if (span < part.spans) {
+      step.first_column = choice * part.matrix.columns + first;
+      step.columns = min(part.matrix.columns - first, part.span_columns);
+      if (a.routes == Routes::kStored) {
+        step.weight = part.routed ? __ldcg(&a.router.weights[row][choice])
+                                  : sigmoid(__ldcg(a.shared_gate[row]));
+      }
+    }
+    steps[i * kWarps] = step;
+  }
+  __syncwarp();
 }
 
-STRAIT_DEVICE void multiply(const Arguments& a, const Share& share, int warp) {
-  const float weights = weight_of_choice(a, share.first_row);
-  Input input(a, share, warp);
-  Cursor cursor{0, share.first_part};
-  input.aim(cursor);
-  Turn turn;
+// A warp's way through a part's steps, for the items of a group.
+template <class Product, class Input, class Wait>
+STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const Span& first_span,
+                                 Shared first_sums, Shared end_sums, int item_sums_bytes,
+                                 bool is_first, Wait wait) {
+  Step coming = *pointer_to<Step>(steps);
+  wait([&] { input.template fetch<Product>(coming); });
 #pragma unroll 1
-  while (true) {
-    const int group = cursor.first_item;
-    Results results(a, share, cursor);
-    if (group == 0) {
-      await_previous();
-      input.fetch();
+  for (bool follows = true; follows; is_first = false) {
+    Product product;
+    input.pass_to(product);
+    const bool has_span = coming.columns > 0;
+    const float weight = coming.weight;
+    follows = coming.follows != 0;
+    if (follows) {
+      coming = *pointer_to<Step>(steps += kWarps * sizeof(Step));
+      input.template fetch<Product>(coming);
     }
-    results.load_residuals();
-    if (group == 0 && input.has_norm()) input.measure_rows();
+    Shared place = first_sums;
+#pragma unroll 1
+    do {
+      decltype(product.times(first_span)) sums{};
+      turn.full().await(turn.lap());
+      if (has_span) sums = product.times(first_span.moved(turn.offset()));
+      __syncwarp();
+      if (lane_id() == 0) turn.empty().arrive();
+      turn.advance();
+      input.keep(place, is_first, weight, sums);
+    } while ((place += item_sums_bytes) != end_sums);
+  }
+}
 
+template <class Input>
+STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
+  constexpr bool kLone = std::is_same_v<Input, LoneInput>;
+  const int rows_shift = kLone ? 0 : pinned(a.rows_shift);
+  const int item_sums_bytes = kWarps * Results::sums_bytes(rows_shift);
+  Input input(a, warp);
+  Turn turn(a.parts[Share(a).first_part]);
+  Results results;
+  // A round is a part of a group. It works out anew what would take registers to keep.
 #pragma unroll 1
-    for (bool opens = true; cursor.first_item == group; opens = false) {
-      const Part& part = a.parts[cursor.part];
-      const int items = cursor.items(part, share);
-      const bool has_work = cursor.has_work(part, warp);
-      const float weight =
-          __shfl_sync(kAllLanes, weights, part.routed ? cursor.expert_of(part, warp) : kWarp - 1);
-      cursor.advance(part, share);
-      with_product(part.matrix, a.rows, [&](auto product) {
-        input.pass_to(product, blockIdx.x == 0 && group == 0 && warp >> share.tile_shift == 0);
-        if (cursor.first_item < share.items) {
-          input.aim(cursor);
-          input.fetch();
-        }
-        const Shared ring = shared_address(shared_memory());
-        const Span first{ring + Turn::place_in_item(part, warp, 0),
-                         part.half_bytes << part.team_shift,
-                         ring + kScalesAt + warp * kSpanScaleBytes};
-        auto* kept = reinterpret_cast<float4*>(partials_of(a, 0, warp, quad(), 2 * quad_lane()));
-        const bool keeps = 2 * quad_lane() < a.rows;
-#pragma unroll 1
-        for (int item = 0; item < items; ++item, kept += a.partial_bytes() / sizeof(float4)) {
-          const float4 before = keeps && !opens ? *kept : float4{};
-          float4 sums{};
-          turn.full().await(turn.lap);
-          if (has_work) {
-            sums = product.times({first.upper + turn.offset(part), first.to_lower,
-                                  first.scales + turn.offset(part)});
-          }
-          __syncwarp();
-          if (lane_id() == 0) turn.empty().arrive();
-          turn.advance(part);
-          if (keeps) {
-            *kept = {before.x + weight * sums.x, before.y + weight * sums.z,
-                     before.z + weight * sums.y, before.w + weight * sums.w};
-          }
-        }
-      });
-    }
+  for (int group = 0, added = 0;;) {
+    const Share share(a, pinned<int>(blockIdx.x));
+    const Part& part = a.parts[share.first_part + added];
+    Step* steps = reinterpret_cast<Step*>(shared_memory() + a.steps_at) + warp +
+                  (added > 0 ? a.parts[0].steps() * kWarps : 0);
+    if (group == 0) list_steps(a, part, share.first_row, warp, steps);
+    const bool closes = !kLone || added + 1 == a.added_parts;
+    const int items = min(int{part.group_items}, share.items - group);
+    const bool is_first = added == 0;
+    results.aim(a, share, group, rows_shift);
+    const Shared first_sums = Results::place_of_sums(a, warp, rows_shift) + input.place_of_sums();
+    const Span first_span(pinned(place_of_half(part, warp, 0)),
+                          pinned(place_of_half(part, warp, 1)), pinned(place_of_scales(warp)));
+    const WeightView kind{.dtype = pinned(part.matrix.dtype), .format = pinned(part.matrix.format)};
+    const Shared first_step = pinned(shared_address(steps));
+    const int next_group = pinned(!closes                       ? group
+                                  : group + items < share.items ? group + items
+                                                                : -1);
+    input.aim(part, share);
+    if (group == 0) input.open();
+
+    with_layout(kind, [&]<class Layout>(Layout) {
+      multiply_part<typename Input::template Product<Layout>>(
+          input, first_step, turn, first_span, first_sums, first_sums + items * item_sums_bytes,
+          item_sums_bytes, is_first, [&](auto fetch) {
+            if (next_group == group) return fetch();
+            await_previous();
+            fetch();
+            results.load_residuals();
+          });
+    });
+    ++added;
+    if (next_group == group) continue;
     sync_multipliers();
-    results.write(1 << share.tile_shift);
-    if (cursor.first_item >= share.items) return;
+    results.write(rows_shift, [&] { return Results::biases(a, group); });
+    if (next_group < 0) return;
+    group = next_group;
+    added = 0;
     sync_multipliers();
   }
 }
 
 // Where the routes come from logits, every block routes for itself, which is quicker than a kernel
 // in between. One more only writes them out, for the next kernel to read before it waits.
-__global__ void __launch_bounds__(kThreads, 2)
-    short_product_kernel(const __grid_constant__ Arguments a) {
-  if (a.early) let_next_start();
-  const int warp = warp_id();
-  const bool writes_routes = blockIdx.x == a.blocks && a.routes == Routes::kFromLogits;
-  if (blockIdx.x >= a.blocks && !writes_routes) return hold_place();
-  const Share share(a);
-  if (threadIdx.x < kMostStages) {
-    Turn::barriers()[0][threadIdx.x].open(kWarp);
-    Turn::barriers()[1][threadIdx.x].open(kWarps);
-    fence_for_engines();
-  }
-#ifdef STRAIT_HOPPER
-  if (warp == kWarps && a.parts[share.first_part].matrix.row_bytes > 0)
-    prefetch_map(a.maps[share.first_part]);
-#endif
-  __syncthreads();
-  if (warp < kWarps && !writes_routes) return multiply(a, share, warp);
-
-  int expert = 0;
-  if (a.routes == Routes::kFromLogits) {
-    const int row = writes_routes ? warp : share.first_row;
-    wait_for_previous();
-    if (row < a.routed_rows) expert = route_row(a.router, row, writes_routes);
-  } else if (a.routes == Routes::kStored && lane_id() < a.router.experts.width) {
-    expert = __ldcg(&a.router.experts[share.first_row][lane_id()]);
-  }
-  if (!writes_routes) return copy_weights(a, share, expert);
+STRAIT_DEVICE void write_routes(const Arguments& a, int warp) {
+  wait_for_previous();
+  if (warp < a.routed_rows) route_and_store(a.router, warp);
   __threadfence();
   __syncthreads();
-  hold_place();
+  let_next_start();
+}
+
+STRAIT_DEVICE int learn_experts(const Arguments& a, int row) {
+  if (a.routes == Routes::kFromLogits) {
+    const Act* logits = pinned(a.router.logits[row]);
+    const int experts = pinned(a.router.logits.width);
+    const int chosen = pinned(a.router.experts.width);
+    wait_for_previous();
+    return expert_of(choose_experts(logits, experts, chosen));
+  }
+  return a.routes == Routes::kStored && lane_id() < a.router.experts.width
+             ? __ldcg(&a.router.experts[row][lane_id()])
+             : 0;
+}
+
+template <class Input>
+__global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_constant__ Arguments a) {
+  constexpr bool kLone = std::is_same_v<Input, LoneInput>;
+  const int warp = warp_id();
+  touch_arguments(a, warp);
+  Turn::open_barriers(warp);
+  __syncthreads();
+  if (a.early) let_next_start();
+  if (kLone && blockIdx.x == a.blocks) return write_routes(a, warp);
+  if (warp < kWarps) {
+    multiply<Input>(a, warp);
+  } else if (warp == kWarps) {
+    const Share share(a);
+#ifdef STRAIT_HOPPER
+#pragma unroll 1
+    for (int i = share.first_part; i < share.first_part + a.added_parts; ++i) {
+      if (a.parts[i].matrix.row_bytes > 0) prefetch_map(a.maps[i]);
+    }
+#endif
+    copy_weights(a, share, [&] { return kLone ? learn_experts(a, share.first_row) : 0; });
+  }
+  // A warp that ends may give up its registers.
+  __syncthreads();
 }
 
 }  // namespace
 
 void start(const Call& call, const Arguments& arguments, int shared_bytes) {
   const int routing = arguments.routes == Routes::kFromLogits ? 1 : 0;
-  call.start_on_half(short_product_kernel, arguments.blocks + routing, kThreads, shared_bytes,
-                     arguments);
+  call.start_on_half(
+      arguments.rows == 1 ? short_product_kernel<LoneInput> : short_product_kernel<SeveralInputs>,
+      arguments.blocks + routing, kThreads, shared_bytes, arguments, kIdleWarps);
 }
 
 }  // namespace strait::cuda::short_product

@@ -1,0 +1,187 @@
+#pragma once
+
+#include "backend/cuda/device/span.cuh"
+
+// How a warp multiplies a span of a tile by one row, for each layout. No weight is changed. The
+// columns of the MMA keep the eight steps of 128 columns apart, so quad i needs only step i of the
+// input, and loads that itself.
+//   hold()   takes a lane's kPairs of the input, which start at column_of_pair();
+//   times()  gives the lane's terms of rows quad() and quad() + 8; a quad's add up to the sums.
+namespace strait::cuda::short_product {
+
+class LoneRow {
+ public:
+  static constexpr int kPairs = 4;
+
+  STRAIT_DEVICE static int column_of_pair(int i) {
+    return 16 * quad() + 2 * quad_lane() + i % 2 * 8 + i / 2 * 128;
+  }
+
+ protected:
+  // Two steps share a right operand that is zero outside their own two columns.
+  STRAIT_DEVICE void spread(const Fragment& x) {
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) operands_[pair] = quad() / 2 == pair ? x : Fragment{};
+  }
+
+  template <class T = Act>
+  STRAIT_DEVICE void multiply(float (&sums)[2][4], int step, const Fragment& weights) const {
+    const Fragment& x = operands_[step % 8 / 2];
+    mma<T>(sums[step % 2], weights, x.at[step / 8 * 2], x.at[step / 8 * 2 + 1]);
+  }
+
+  // The sums of steps 2 quad_lane() and the next, for the upper or the lower row.
+  STRAIT_DEVICE static float2 own_steps(const float (&sums)[2][4], int half) {
+    return {sums[0][2 * half], sums[1][2 * half + 1]};
+  }
+  STRAIT_DEVICE static float own_sum(const float (&sums)[2][4], int half) {
+    return own_steps(sums, half).x + own_steps(sums, half).y;
+  }
+
+ private:
+  Fragment operands_[4];
+};
+
+template <class T, int kPlanes>
+class LoneFloatProduct : public LoneRow {
+ public:
+  static constexpr int kPairs = 2;
+
+  STRAIT_DEVICE void hold(uint4 pairs) { spread({pairs.x, pairs.y}); }
+
+  STRAIT_DEVICE float2 times(const Span& span) const {
+    float sums[2][4] = {};
+    span.for_each_float_step<T, kPlanes>(
+        [&](int step, const Fragment& weights) { multiply(sums, step, weights); });
+    return {own_sum(sums, 0), own_sum(sums, 1)};
+  }
+};
+
+class LoneFp8Product : public LoneRow {
+ public:
+  STRAIT_DEVICE static int column_of_pair(int i) { return 4 * lane_id() + i % 2 * 2 + i / 2 * 128; }
+
+  STRAIT_DEVICE void hold(uint4 pairs) {
+    const Halves halves(pairs);
+    spread({halves.pairs.x, halves.pairs.y, halves.pairs.z, halves.pairs.w});
+    unit_ = halves.unit;
+  }
+
+  STRAIT_DEVICE float2 times(const Span& span) const {
+    const float4 scales = span.fp8_scales();
+    float sums[2][2][4] = {};
+    span.for_each_fp8_step([&](int step, const Fragment& weights) {
+      multiply<__half>(sums[step / 8], step, weights);
+    });
+    return {(own_sum(sums[0], 0) * scales.x + own_sum(sums[1], 0) * scales.z) * unit_,
+            (own_sum(sums[0], 1) * scales.y + own_sum(sums[1], 1) * scales.w) * unit_};
+  }
+
+ private:
+  float unit_;
+};
+
+// The codes stay tiny, and a lane scales only the two steps whose sums it holds.
+template <Format kFormat>
+class LoneBrickProduct : public LoneRow {
+  using Brick = BrickShare<kFormat>;
+
+ public:
+  // Times 2^64, so that the products with tiny codes are normal floats.
+  STRAIT_DEVICE void hold(uint4 pairs) {
+    const auto scaled = [](uint32_t pair) { return fma_pairs(pair, twice_two_to(64)); };
+    const Fragment x{scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
+    spread(x);
+    if constexpr (Brick::kHasZero || Brick::kHasOffsets) {
+#pragma unroll
+      for (int brick = 0; brick < 2; ++brick) {
+        float sums[4] = {};
+        mma(sums, filled_with(twice(kSumUnit)), x.at[2 * brick], x.at[2 * brick + 1]);
+        inputs_[brick] = {sums[0], sums[1]};
+      }
+    }
+  }
+
+  STRAIT_DEVICE float2 times(const Span& span) const {
+    // For each half, the codes' part and the offsets': before the block's scales, and after.
+    float2 of_block[2] = {};
+    float2 sums[2] = {};
+#pragma unroll
+    for (int brick = 0; brick < 2; ++brick) {
+      const Brick halves[] = {span.brick<kFormat>(0, brick), span.brick<kFormat>(1, brick)};
+      float products[2][4] = {};
+#pragma unroll
+      for (int step = 0; step < 8; ++step) {
+        multiply(products, 8 * brick + step,
+                 {halves[0].tiny_pair(2 * step), halves[1].tiny_pair(2 * step),
+                  halves[0].tiny_pair(2 * step + 1), halves[1].tiny_pair(2 * step + 1)});
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        scale_steps(halves[half], own_steps(products, half), inputs_[brick], of_block[half]);
+        if (Brick::kSharesBlocks && brick == 0) continue;
+        const float2 parts = std::exchange(of_block[half], float2{});
+        sums[half].x += parts.x * halves[half].block_scale(32 * quad_lane());
+        if constexpr (Brick::kHasOffsets)
+          sums[half].y += parts.y * halves[half].block_offset(32 * quad_lane());
+      }
+    }
+    // With the input's 2^64, it makes up for the codes' 2^-133.
+    constexpr float kOfTiny = 0x1p69F;
+    const float of_codes = kOfTiny / static_cast<float>(1 << Brick::order().lift(2 * quad_lane()));
+    const auto total = [&](float2 parts) {
+      float sum = parts.x * of_codes;
+      if constexpr (Brick::kHasOffsets) sum += parts.y * (kOfTiny / kSumUnit);
+      return sum;
+    };
+    return {total(sums[0]), total(sums[1])};
+  }
+
+ private:
+  // The code that the sums of the input are made with.
+  static constexpr float kSumUnit = 128;
+
+  // For one weight row, and the lane's even and odd step. The even step's lift stays in.
+  STRAIT_DEVICE static void scale_steps(const Brick& brick, float2 products, float2 inputs,
+                                        float2& parts) {
+    constexpr int kEvenLift = Brick::order().lift(0);
+    constexpr float kOfOdd = 1.0F / (1 << (Brick::order().lift(1) - kEvenLift));
+    static_assert(!Brick::kHasZero || Brick::order().lift(2) == 0);
+    const unsigned even = 32 * quad_lane();
+    const unsigned odd = even + 16;
+    const float zero = brick.zero(even) / -kSumUnit;
+    if constexpr (Brick::kScaleColumns == 16) {
+      products.y *= kOfOdd;
+      if constexpr (Brick::kHasZero) {
+        products = {products.x + zero * inputs.x, products.y + zero * inputs.y};
+      }
+      parts.x = fmaf(products.y, brick.group_scale(odd),
+                     fmaf(products.x, brick.group_scale(even), parts.x));
+      parts.y = fmaf(inputs.y, brick.group_offset(odd),
+                     fmaf(inputs.x, brick.group_offset(even), parts.y));
+    } else {
+      float codes = products.x + products.y * kOfOdd;
+      if constexpr (Brick::kHasZero) codes += zero * (inputs.x + inputs.y);
+      if constexpr (Brick::kGroup == 0) {
+        parts = {codes, inputs.x + inputs.y};
+      } else {
+        parts = {fmaf(codes, brick.group_scale(even), parts.x),
+                 fmaf(inputs.x + inputs.y, brick.group_offset(even), parts.y)};
+      }
+    }
+  }
+
+  float2 inputs_[2] = {};
+};
+
+template <class T, int kPlanes>
+STRAIT_DEVICE LoneFloatProduct<T, kPlanes> lone_product_for(FloatLayout<T, kPlanes>) {
+  return {};
+}
+STRAIT_DEVICE LoneFp8Product lone_product_for(Fp8Layout) { return {}; }
+template <Format kFormat>
+STRAIT_DEVICE LoneBrickProduct<kFormat> lone_product_for(BrickLayout<kFormat>) {
+  return {};
+}
+
+}  // namespace strait::cuda::short_product

@@ -1,0 +1,267 @@
+#pragma once
+
+#include "backend/cuda/device/lone_products.cuh"
+#include "backend/cuda/device/span_products.cuh"
+#include "backend/cuda/device/weight_ring.cuh"
+
+// How the input of a short product reaches a warp's registers, a span at a time and a step ahead of
+// its use, and how the warp's sums join those of the steps before. There is a class for one row and
+// one for several:
+//   open()     takes the norm if there is one, for which it waits for the kernel before;
+//   aim()      does what it can for a part before the wait;
+//   fetch()    asks for a span;
+//   pass_to()  gives it to a product;
+//   keep()     adds a product's sums to the partial ones.
+namespace strait::cuda::short_product {
+
+STRAIT_DEVICE void sync_multipliers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kWarps * kWarp) : "memory");
+}
+
+// Each warp gives a term, and gets all eight.
+STRAIT_DEVICE Piece terms_of_warps(float term, int warp) {
+  __shared__ alignas(16) Piece terms;
+  static_assert(kWarps == kPiece);
+  if (lane_id() == 0) terms.at[warp] = term;
+  sync_multipliers();
+  return terms;
+}
+
+class LoneInput {
+ public:
+  template <class Layout>
+  using Product = decltype(lone_product_for(Layout{}));
+
+  STRAIT_DEVICE LoneInput(const Arguments& a, int warp) : a_(a), warp_(warp) {}
+
+  // The norm leaves its result in shared memory.
+  STRAIT_DEVICE void aim(const Part& part, const Share& share) {
+    source_ =
+        pinned<const Act*>(a_.norm.weight.data != nullptr ? staged() : part.x[share.first_row]);
+  }
+
+  STRAIT_DEVICE void open() const {
+    if (a_.norm.weight.data == nullptr) return;
+    constexpr int kStep = kWarps * kWarp * kPiece;
+    constexpr int kMost = kCudaMaxHidden / kStep;
+    const Rows<Act>& x = a_.parts[0].x;
+    const int width = pinned(x.width);
+    const int first = threadIdx.x * kPiece;
+    const auto for_each_piece = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kMost; ++i) {
+        if (i > 0 && i * kStep >= width) break;
+        visit(i, first + i * kStep < width);
+      }
+    };
+    Piece weights[kMost];
+    for_each_piece([&](int i, bool exists) {
+      const Piece weight = exists ? piece_of(a_.norm.weight, first + i * kStep) : Piece{};
+      weights[i] = Piece::of([&](int n) { return a_.norm.offset + weight[n]; });
+    });
+    const NormView norm{.epsilon = pinned(a_.norm.epsilon)};
+    const auto* selection = pinned(a_.selection);
+    const Act* source = pinned(x.data) + first;
+    Act* const targets[] = {pinned(staged()), pinned(blockIdx.x == 0 ? a_.normed.data : nullptr)};
+    await_previous();
+
+    if (selection != nullptr) source += int64_t{selection->row} * x.stride;
+    uint4 pieces[kMost];
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      pieces[i] = {};
+      if (first + i * kStep < width)
+        pieces[i] = __ldcg(reinterpret_cast<const uint4*>(source + i * kStep));
+    }
+    float squares = 0;
+    for_each_piece([&](int i, bool) { squares += Piece(pieces[i]).sum_of_squares(); });
+    const Piece terms = terms_of_warps(reduce_lanes(squares, Sum{}), warp_);
+    const float scale = inverse_rms(norm, terms.sum(), width);
+    for_each_piece([&](int i, bool exists) {
+      const Piece row(pieces[i]);
+      const Piece normed = Piece::of([&](int n) { return row[n] * scale * weights[i][n]; });
+#pragma unroll
+      for (Act* target : targets) {
+        if (exists && target != nullptr) normed.store(target + first + i * kStep);
+      }
+    });
+    sync_multipliers();
+  }
+
+  template <class Product>
+  STRAIT_DEVICE void fetch(const Step& step) {
+    const int column = Product::column_of_pair(0);
+    const Act* first = source_ + (step.first_column + column);
+    uint32_t pairs[4] = {};
+#pragma unroll
+    for (int i = 0; i < Product::kPairs; ++i) {
+      const int further = Product::column_of_pair(i) - column;
+      if (further < step.columns - column)
+        asm volatile("ld.cg.u32 %0, [%1];" : "=r"(pairs[i]) : "l"(first + further) : "memory");
+    }
+    pairs_ = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+
+  template <class Product>
+  STRAIT_DEVICE void pass_to(Product& product) const {
+    product.hold(pairs_);
+  }
+
+  // Where the lane's first partial sum lies among those of its warp.
+  STRAIT_DEVICE int place_of_sums() const { return (2 * quad() + lane_id() % 2) * sizeof(float); }
+
+  STRAIT_DEVICE static void keep(Shared place, bool is_first, float weight, float2 terms) {
+    float& kept = *pointer_to<float>(place);
+    const bool keeps = quad_lane() < 2;
+    const float before = keeps && !is_first ? kept : 0;
+    const bool odd = lane_id() % 2 == 1;
+    float sum = (odd ? terms.y : terms.x) + __shfl_xor_sync(kAllLanes, odd ? terms.x : terms.y, 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    if (keeps) kept = before + weight * sum;
+  }
+
+ private:
+  STRAIT_DEVICE Act* staged() const {
+    return reinterpret_cast<Act*>(shared_memory() + a_.staging_at);
+  }
+
+  const Arguments& a_;
+  int warp_;
+  const Act* source_;
+  uint4 pairs_;
+};
+
+class SeveralInputs {
+ public:
+  template <class Layout>
+  using Product = decltype(product_for(Layout{}));
+
+  STRAIT_DEVICE SeveralInputs(const Arguments& a, int warp)
+      : a_(a),
+        warp_(warp),
+        rows_(pinned(a.rows)),
+        staging_(pinned(shared_address(shared_memory()) + a.staging_at +
+                        warp * a.rows * kStagedRowBytes)),
+        has_norm_(pinned(a.norm.weight.data != nullptr)),
+        stores_(blockIdx.x == 0 && warp >> a.parts[0].team_shift == 0 && a.normed) {
+    if (const int byte = 128 * threadIdx.x; byte < a.norm.weight.row_bytes)
+      prefetch_line(a.norm.weight.data + byte);
+  }
+
+  STRAIT_DEVICE void aim(const Part&, const Share&) {}
+
+  // Each row gets a power of two of the warps.
+  STRAIT_DEVICE void open() {
+    constexpr int kAtOnce = 5;
+    const Rows<Act>& x = a_.parts[0].x;
+    const int shift = pinned(kWarpsShift - a_.rows_shift);
+    const int width = pinned(x.width);
+    const NormView norm{.epsilon = pinned(a_.norm.epsilon)};
+    const auto* selection = pinned(a_.selection);
+    source_ = pinned(x.data);
+    row_at_ = lane_id() * pinned(x.stride);
+    await_previous();
+    if (selection != nullptr) row_at_ = selection[min(lane_id(), rows_ - 1)].row * x.stride;
+    if (!has_norm_) return;
+
+    const int step = kWarp * kPiece << shift;
+    const Act* row = source_ + __shfl_sync(kAllLanes, row_at_, min(warp_ >> shift, rows_ - 1));
+    float squares = 0;
+#pragma unroll 1
+    for (int first = threadIdx.x * kPiece & (step - 1); first < width; first += kAtOnce * step) {
+      uint4 pieces[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * step < width)
+          pieces[i] = __ldca(reinterpret_cast<const uint4*>(row + first + i * step));
+      }
+#pragma unroll
+      for (const uint4& piece : pieces) squares += Piece(piece).sum_of_squares();
+    }
+    const Piece terms = terms_of_warps(reduce_lanes(squares, Sum{}), warp_);
+    const Piece own =
+        Piece::of([&](int warp) { return warp >> shift == lane_id() ? terms[warp] : 0; });
+    scale_ = inverse_rms(norm, own.sum(), width);
+  }
+
+  template <class Product>
+  STRAIT_DEVICE void fetch(const Step& step) {
+    column_ = lane_id() * kPiece < step.columns ? step.first_column + lane_id() * kPiece : -1;
+#pragma unroll 2
+    for (int row = 0; row < rows_; ++row) {
+      copy_async(own_piece(row), source_ + __shfl_sync(kAllLanes, row_at_, row) + column_,
+                 column_ >= 0);
+    }
+    commit_copies();
+    if (has_norm_ && column_ >= 0)
+      prefetch_near(a_.norm.weight.data + column_ * size_of(a_.norm.weight.dtype));
+  }
+
+  // The first team of all also writes the norm's result.
+  template <class Product>
+  STRAIT_DEVICE void pass_to(Product& product) const {
+    Piece weight{};
+    if (has_norm_ && column_ >= 0) {
+      weight = piece_of(a_.norm.weight, column_);
+      weight = Piece::of([&](int i) { return a_.norm.offset + weight[i]; });
+    }
+    wait_for_copies<0>();
+#pragma unroll 1
+    for (int first = 0; first < rows_; first += 2) {
+      // Two at a time, so that each hides the other's waits. The last may repeat a row.
+      const int rows[] = {first, min(first + 1, rows_ - 1)};
+      uint4 bits[] = {*pointer_to<uint4>(own_piece(rows[0])),
+                      *pointer_to<uint4>(own_piece(rows[1]))};
+      if (has_norm_) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const Piece x(bits[i]);
+          const float scale = __shfl_sync(kAllLanes, scale_, rows[i]);
+          bits[i] = Piece::of([&](int n) { return x[n] * scale * weight[n]; }).bits();
+        }
+        if (stores_ && column_ >= 0) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i)
+            *reinterpret_cast<uint4*>(a_.normed[rows[i]] + column_) = bits[i];
+        }
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        product.put(staging_ + rows[i] * kStagedRowBytes, rows[i], bits[i]);
+    }
+    __syncwarp();
+    product.hold(staging_, rows_);
+    __syncwarp();
+  }
+
+  STRAIT_DEVICE int place_of_sums() const {
+    return ((quad() << a_.rows_shift) + 2 * quad_lane()) * sizeof(float2);
+  }
+
+  STRAIT_DEVICE void keep(Shared place, bool is_first, float /*weight*/, float4 sums) const {
+    if (2 * quad_lane() >= rows_) return;
+    float4& kept = *pointer_to<float4>(place);
+    const float4 before = is_first ? float4{} : kept;
+    kept = {before.x + sums.x, before.y + sums.z, before.z + sums.y, before.w + sums.w};
+  }
+
+ private:
+  STRAIT_DEVICE Shared own_piece(int row) const {
+    return staging_ + row * kStagedRowBytes + 16 * lane_id();
+  }
+
+  const Arguments& a_;
+  int warp_;
+  int rows_;
+  Shared staging_;
+  bool has_norm_;
+  bool stores_;
+  const Act* source_;
+  int column_;  // of the lane's piece, or negative if it has none
+  // In the lane with a row's number: where it starts, and its norm's scale.
+  int row_at_;
+  float scale_;
+};
+
+}  // namespace strait::cuda::short_product
