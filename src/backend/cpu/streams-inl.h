@@ -19,7 +19,7 @@ class StreamPrefetcher {
   // By kBytes in all.
   HWY_INLINE void advance() {
     constexpr int kShare = ceil_div(kBytes, kPanelStrips);
-    HWY_UNROLL(6)
+    HWY_UNROLL(16)
     for (int i = 0; i < kShare; i += kLineBytes) {
       HWY_UNROLL(2)
       for (const std::byte* strip : strips_) hwy::Prefetch(strip + offset_ + i);
