@@ -207,10 +207,11 @@ class Chooser {
     } else if (fuser_.sees<Inject>()) {
       fuser_.take("residual_norm", 1);
     } else if (fuser_.sees<Route, ExpertsUp, ExpertsDown>() && !fuser_.sees<Gather>(3)) {
+      const ValueId logits = fuser_.peek<Route>()->logits;
       fuser_.take("experts_up_matvec", 2);
-    } else if (fuser_.sees<ExpertsDown>()) {
       const size_t ops = fuser_.sees<Project>(1) ? 3 : 2;  // up to the Combine
       fuser_.take("experts_down_matvec", ops + (fuser_.sees<Add>(ops) ? 1 : 0));
+      fuser_.share_scratch(logits);  // it routes again, so as to start before the routes are stored
     } else if (fuser_.sees<SwiGlu>()) {
       fuser_.take("swiglu", 1);
     } else {

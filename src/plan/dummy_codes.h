@@ -12,24 +12,24 @@ struct DummyCodes {
   int columns;
   uint64_t seed;
   float unit;  // a power of two, so that small multiples of it are exact in any scale's dtype
+  int block_rows = 1;  // that have the same block scales
 
   // Writes the elements `first`, `first + step`, ... of each field of a row.
   STRAIT_PORTABLE void fill(int64_t row, const CodedRow& target, int first, int step) const {
     const uint64_t row_seed = random_bits(seed, row);
+    const uint64_t block_seed = random_bits(seed, row - row % block_rows);
     const auto draw = [&](int field, int index, int count) {
       return static_cast<int>((random_bits(row_seed + field, index) >> 32) % count);
     };
-    const auto scale = [&](int field, int index) {
-      return unit * static_cast<float>(24 + draw(field, index, 17));
-    };
+    const auto scale = [&](uint64_t of) { return unit * static_cast<float>(24 + (of >> 32) % 17); };
     const bool own_offsets =
         layout.offsets == Offsets::kBlock || layout.offsets == Offsets::kTwoLevel;
     const int levels = 1 << layout.bits;
-    if (layout.row_scale && first == 0) *target.row_scale = scale(0, 0);
+    if (layout.row_scale && first == 0) *target.row_scale = scale(random_bits(row_seed, 0));
     for (int i = first; i < target.blocks; i += step) {
       // Signs take turns, so that codes which are not centred on 0 give no common drift.
       const float sign = layout.codes != Codes::kE4M3 && draw(1, i, 2) == 0 ? -1.0F : 1.0F;
-      target.block_scales[i] = sign * scale(2, i);
+      target.block_scales[i] = sign * scale(random_bits(block_seed + 2, i));
       if (own_offsets)
         target.block_offsets[i] = -target.block_scales[i] * static_cast<float>(levels) / 2;
       if (layout.offsets == Offsets::kZeroPoint)

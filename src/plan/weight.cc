@@ -97,6 +97,9 @@ DummyCodes dummy_codes(const Weight& weight) {
   const float wanted = (weight.dummy.high - weight.dummy.low) / std::sqrt(12.0F);
   const float exponent = std::round(std::log2(wanted / std::sqrt(squares / kSample)));
   const bool halves = codes.layout.block > 0 && codes.layout.block_dtype == DType::kF16;
+  // As in released checkpoints, where the rows make whole squares.
+  if (weight.format == Format::kFp8Block && weight.rows % codes.layout.block == 0)
+    codes.block_rows = codes.layout.block;
   codes.unit = std::exp2(std::max(exponent, halves ? -24.0F : -60.0F));
   codes.columns = weight.columns;
   codes.seed = dummy_generator(weight).seed;

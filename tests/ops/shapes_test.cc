@@ -39,6 +39,20 @@ TEST_P(Shapes, MatchTheReference) {
   run.expect_same_when_replayed();
 }
 
+using LongPrompts = DeviceTest;
+
+// An odd count of tiles of rows, the last of them short, and then an even one.
+TEST_P(LongPrompts, MatchTheReference) {
+  CheckedRun run(record(0), device(), {.rows = 600, .context = 1024, .pages = 16});
+  run.step({{.rows = 530}});
+  run.step({{.rows = 400}});
+  run.step({{.rows = 3}});
+  run.expect_same_when_replayed();
+}
+
+INSTANTIATE_TEST_SUITE_P(, LongPrompts,
+                         testing::ValuesIn(cases(test_models::wide_fp8(), InstructionSets::kBest)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Small, Shapes,
                          testing::ValuesIn(cases(test_models::small(), InstructionSets::kAll)),
                          case_name);

@@ -66,6 +66,25 @@ TEST_P(Steps, OfFewRows) {
   run.expect_same_when_replayed();
 }
 
+// A back end may leave rows pending, and whatever comes next must take in any count of them.
+TEST_P(Steps, AfterEveryCountOfPendingRows) {
+  CheckedRun run = start();
+  constexpr int kSlots = kPendingRows + 2;
+  for (const Turn& next : {Turn{.rows = 12}, Turn{.rows = 3, .saves = {{2, kSlots}}}}) {
+    run.step(in_slots(kSlots, {.rows = 9, .restart = true}));
+    for (int count = kSlots - 1; count > 0; --count) run.step(in_slots(count, {}));
+    for (int slot = 0; slot < kSlots; ++slot) {
+      Turn turn = next;
+      turn.slot = slot;
+      run.step({turn});
+      if (turn.saves.empty()) continue;
+      run.script().hand_over(slot, kSlots);
+      run.step({{.slot = kSlots}});
+    }
+  }
+  run.expect_same_when_replayed();
+}
+
 TEST_P(Steps, OfManyDecodingSequences) {
   CheckedRun run = start();
   run.step({{.slot = 0, .rows = 130}, {.slot = 7, .rows = 61}, {.slot = 40, .rows = 20}});

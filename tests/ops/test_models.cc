@@ -416,6 +416,15 @@ std::vector<TestModel> mixed_formats() {
           w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4}))};
 }
 
+std::vector<TestModel> wide_fp8() {
+  const auto model = [](std::string name, int hidden_size, int ffn_width) {
+    const ModelConfig config = shrink(models::qwen3_6_27b(), hidden_size, ffn_width);
+    return on_gpu_only(
+        w8a8(quantised(std::move(name), one_layer(with_few_heads(config)), Format::kFp8Block)));
+  };
+  return {model("gated", 256, 35 * 128), model("plain", 33 * 128, 128)};
+}
+
 std::vector<TestModel> flash_formats() {
   using enum Format;
   return {

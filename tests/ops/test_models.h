@@ -39,6 +39,9 @@ std::vector<TestModel> each_format();
 // Formats and column orders that differ within a projection, and between routed and shared experts.
 std::vector<TestModel> mixed_formats();
 
+// W8A8 layers, each with a projection that has many tiles of weights.
+std::vector<TestModel> wide_fp8();
+
 // Quantised hyper-connections, some with two formats in one projection.
 std::vector<TestModel> flash_formats();
 

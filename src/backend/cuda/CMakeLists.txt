@@ -12,7 +12,8 @@ add_library(strait_cuda MODULE
   kernels/index_store.cu kernels/matmul.cc kernels/decoding_matmul.cu
   kernels/direct_matmul.cu mapped_matrix.cc kernels/matvec.cc kernels/ngram_layer.cu kernels/pack.cu
   kernels/read_streams.cu kernels/rotate.cu kernels/route.cu kernels/rowwise.cu kernels/sample.cu
-  kernels/select_blocks.cu kernels/draft_rows.cu kernels/upload.cu kernels/utility.cu)
+  kernels/select_blocks.cu kernels/square_matmul.cu
+  kernels/draft_rows.cu kernels/upload.cu kernels/utility.cu)
 set_target_properties(strait_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 target_compile_options(strait_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--ftz=true>")

@@ -94,6 +94,7 @@ WeightView Call::weight(WeightId id) const {
   const Weight& weight = schedule.plan.weights[id];
   return {gpu.weights + schedule.weight_offsets[id],
           weight.dtype,
+          gpu.square_scales[id] != 0,
           weight.rows,
           weight.columns,
           weight.format,

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
 #include "backend/cuda/exchange.h"
 #include "plan/cuda_kernels.h"
@@ -37,11 +38,15 @@ struct Rows {
 struct WeightView {
   const std::byte* data = nullptr;
   DType dtype = DType::kBF16;
-  int rows = 0;  // of one group
+  bool square_scales = false;  // it is FP8, and each 128 rows have the same scales
+  int rows = 0;                // of one group
   int columns = 0;
   Format format = Format::kFloat;
   int padded_rows = 0;  // of all groups
   int row_bytes = 0;    // if it is row-major
+
+  // The row whose FP8 scales are read in place of this one's, so that few come from memory.
+  STRAIT_PORTABLE int scale_row(int row) const { return square_scales ? row & -128 : row; }
 };
 
 struct NormView {
@@ -61,6 +66,7 @@ struct Gpu {
   std::byte* cache = nullptr;
   std::byte* arena = nullptr;
   Exchange* exchange = nullptr;
+  std::vector<uint8_t> square_scales;                        // of each weight; see WeightView
   std::unordered_map<const void*, int> static_shared_bytes;  // of each kernel that has run
   bool took_smaller_half = false;                            // the latest kernel did
 

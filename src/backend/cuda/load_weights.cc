@@ -82,6 +82,26 @@ void send_pieces(const Gpu& gpu, const Schedule& schedule, const TensorSource* s
   for (auto& reader : readers) reader.get();
 }
 
+// Most FP8 checkpoints have a scale for each square of 128 by 128, or one for a whole tensor.
+// Products are then quicker. Whether merged and reordered rows keep to the squares is plain only
+// here.
+std::vector<uint8_t> find_square_scales(Gpu& gpu, const Schedule& schedule) {
+  std::vector<uint8_t> same;
+  for (const Weight& weight : schedule.plan.weights)
+    same.push_back(is_fp8(weight.format) && !weight.on_host ? 1 : 0);
+  const DeviceMemory memory = allocate_device(std::ssize(same));
+  auto* flags = reinterpret_cast<uint8_t*>(memory.get());
+  check(cudaMemcpyAsync(flags, same.data(), same.size(), cudaMemcpyHostToDevice, gpu.stream));
+  for (size_t id = 0; id < same.size(); ++id) {
+    if (same[id] == 0) continue;
+    compare_scales(gpu, schedule.plan.weights[id], gpu.weights + schedule.weight_offsets[id],
+                   flags + id);
+  }
+  check(cudaMemcpyAsync(same.data(), flags, same.size(), cudaMemcpyDeviceToHost, gpu.stream));
+  check(cudaStreamSynchronize(gpu.stream));
+  return same;
+}
+
 }  // namespace
 
 void load_weights(Gpu& gpu, const Schedule& schedule, const TensorSource* source) {
@@ -106,6 +126,7 @@ void load_weights(Gpu& gpu, const Schedule& schedule, const TensorSource* source
   }
   check(cudaStreamSynchronize(gpu.stream));
   send_pieces(gpu, schedule, source, pieces);
+  gpu.square_scales = find_square_scales(gpu, schedule);
 }
 
 }  // namespace strait::cuda

@@ -11,8 +11,7 @@ struct Router {
   Rows<float> weights;
   bool renormalise;
 
-  static Router of(const Call& call) {
-    const auto& op = call.op<op::Route>();
+  static Router of(const Call& call, const op::Route& op) {
     return {call.value(op.logits), call.value<int32_t>(op.experts), call.value<float>(op.weights),
             op.renormalise};
   }

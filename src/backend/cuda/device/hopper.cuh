@@ -38,6 +38,16 @@ STRAIT_DEVICE void copy_box(Shared target, const CUtensorMap& map, int row, int 
       : "memory");
 }
 
+// The same into both blocks of a cluster of two, each of which is told by its own barrier.
+STRAIT_DEVICE void copy_box_to_pair(Shared target, const CUtensorMap& map, int row, int chunk,
+                                    Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(row), "r"(chunk), "r"(done.address()), "h"(uint16_t{0b11})
+      : "memory");
+}
+
 // Brings memory only as far as the L2 cache.
 STRAIT_DEVICE void prefetch_bulk(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
@@ -111,6 +121,21 @@ STRAIT_DEVICE void multiply_columns(Accumulator (&sums)[2], Shared left, Shared 
   }
 #undef STRAIT_CASE
 #undef STRAIT_STEP
+}
+
+// The same for 128 columns of FP8, with the left operand in registers.
+STRAIT_DEVICE void multiply_fp8_square(Accumulator (&sums)[2], const Strip& left, Shared right) {
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    const Fragment& a = left.at[step];
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %69, 0; "
+        "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" STRAIT_FIRST_64
+        "}, {%64,%65,%66,%67}, %68, p, 1, 1;}"
+        : STRAIT_SUMS(sums[0]), STRAIT_SUMS(sums[1])
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(describe(right) + 2 * step),
+          "r"(step));
+  }
 }
 
 }  // namespace strait::cuda

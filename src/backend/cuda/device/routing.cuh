@@ -79,25 +79,25 @@ STRAIT_DEVICE uint32_t choose_experts(const Act* logits, int experts, int chosen
                                    : choose_among<2>(logits, experts, chosen);
 }
 
-// The same, which also writes the result out. Lane j gets the expert of choice j.
-STRAIT_DEVICE int route_and_store(const Router& router, int row) {
-  const auto& [logits, experts, weights, renormalise] = router;
-  const uint32_t mine = choose_experts(logits[row], logits.width, experts.width);
-  const bool chosen = lane_id() < experts.width;
-  const float top = logit_of(__shfl_sync(kAllLanes, mine, 0));
-  const float weight = chosen ? __expf(logit_of(mine) - top) : 0;
+// Of each lane's choice.
+STRAIT_DEVICE float weight_of(const Router& router, int row, uint32_t bid) {
+  const float top = logit_of(__shfl_sync(kAllLanes, bid, 0));
+  const float weight = lane_id() < router.experts.width ? __expf(logit_of(bid) - top) : 0;
   float sum = weight;
-  if (!renormalise) {
+  if (!router.renormalise) {
     sum = 0;
-    for (int i = lane_id(); i < logits.width; i += kWarp)
-      sum += __expf(static_cast<float>(logits[row][i]) - top);
+#pragma unroll 1
+    for (int i = lane_id(); i < router.logits.width; i += kWarp)
+      sum += __expf(static_cast<float>(router.logits[row][i]) - top);
   }
-  sum = reduce_lanes(sum, Sum{});
-  if (chosen) {
-    experts[row][lane_id()] = expert_of(mine);
-    weights[row][lane_id()] = weight / sum;
-  }
-  return expert_of(mine);
+  return __fdividef(weight, reduce_lanes(sum, Sum{}));
+}
+
+STRAIT_DEVICE void store_routes(const Router& router, int row, uint32_t bid) {
+  const float weight = weight_of(router, row, bid);
+  if (lane_id() >= router.experts.width) return;
+  router.experts[row][lane_id()] = expert_of(bid);
+  router.weights[row][lane_id()] = weight;
 }
 
 }  // namespace strait::cuda

@@ -91,78 +91,90 @@ STRAIT_DEVICE Shared place_of_scales(int warp) {
   return shared_address(shared_memory()) + kScalesAt + warp * kSpanScaleBytes;
 }
 
-// The copying of one item. Four lanes stand for a warp, two on each half of its span.
+// Copies a part's items. Four lanes stand for a warp, two on each half of its span. One warp must
+// keep up with the memory, so little is left to work out for each item.
 class Copier {
  public:
-  // It works out all that it can, so that little is left between the wait for room and the copy.
-  STRAIT_DEVICE Copier(const Part& part, const CUtensorMap& map, TileRows rows, int span,
-                       bool exists, const Turn& turn)
+  STRAIT_DEVICE Copier(const Part& part, const CUtensorMap& map)
       : part_(part),
         map_(map),
-        full_(turn.full()),
-        row_(quad_lane() < 2 ? rows.upper : rows.lower),
-        span_(span),
-        exists_(exists),
-        target_(place_of_half(part, quad(), quad_lane() / 2) + turn.offset()),
-        scales_target_(place_of_scales(quad()) + 16 * quad_lane() + turn.offset()) {
-    const WeightView& matrix = part.matrix;
-    const int spans = 1 << part.copy_shift;
-    if (exists && (lane_id() & (4 * spans - 3)) == 0) {
-      bytes_ = part.half_bytes * (matrix.row_bytes > 0 ? spans : min(spans, part.row_spans - span));
-    }
-    if (matrix.row_bytes == 0) {
-      const int across = ceil_div<unsigned>(matrix.columns, Bricks::kColumns);
-      bricks_ = matrix.data + int64_t{(row_ >> 3) * across + 2 * span} * (part.half_bytes >> 1);
-    } else if (exists && matrix.format != Format::kFloat) {
-      scales_ = matrix.data + Fp8Rows{matrix.padded_rows, matrix.row_bytes}.scale_at(
-                                  row_ + lane_id() % 2 * 4, 2 * span);
-      if (span * kSpanBytes + kCudaChunkBytes < matrix.row_bytes)
-        to_next_scales_ = sizeof(float) * matrix.padded_rows;
-    }
-    asm volatile("" : "+r"(row_), "+r"(target_), "+r"(scales_target_), "+r"(bytes_));
+        tiling_{pinned(part.tiling.rows), pinned(part.tiling.gated)},
+        is_bricks_(pinned(part.matrix.row_bytes == 0)),
+        target_(place_of_half(part, quad(), quad_lane() / 2)),
+        scales_target_(place_of_scales(quad()) + 16 * quad_lane()),
+        scale_rows_(pinned(part.matrix.scale_row(-1))),
+        row_of_bricks_(pinned(ceil_div<unsigned>(part.matrix.columns, Bricks::kColumns) *
+                              (part.half_bytes >> 1))) {}
+
+  // At a span of a row, in the step to come.
+  STRAIT_DEVICE void aim(int span, bool exists) {
+    const WeightView& matrix = part_.matrix;
+    const int spans = 1 << part_.copy_shift;
+    span_ = span;
+    exists_ = exists;
+    bytes_ = (lane_id() & (4 * spans - 3)) != 0
+                 ? 0
+                 : part_.half_bytes * (is_bricks_ ? min(spans, part_.row_spans - span) : spans);
+    has_scales_ = !is_bricks_ && matrix.format != Format::kFloat;
+    source_ = matrix.data + (is_bricks_ ? span * part_.half_bytes
+                                        : Fp8Rows{matrix.padded_rows, matrix.row_bytes}.scale_at(
+                                              lane_id() % 2 * 4, 2 * span));
+    const bool has_second = span * kSpanBytes + kCudaChunkBytes < matrix.row_bytes;
+    to_next_scales_ = has_second ? sizeof(float) * matrix.padded_rows : 0;
   }
 
-  STRAIT_DEVICE void start() const {
-    copy_codes();
-    if (scales_ != nullptr) {
-      copy_async(scales_target_, scales_, true);
-      copy_async(scales_target_ + kSpanScaleBytes / 2, scales_ + to_next_scales_,
+  // Calls wait() just before it starts.
+  template <class Wait>
+  STRAIT_DEVICE void copy(int tile, int group, const Turn& turn, Wait wait) const {
+    const bool exists = exists_ && 16 * tile < tiling_.rows;
+    const TileRows rows = tiling_.rows_of(tile, group);
+    const int row = quad_lane() < 2 ? rows.upper : rows.lower;
+    const std::byte* source = source_ + (is_bricks_ ? int64_t{row >> 3} * row_of_bricks_
+                                                    : int64_t{row & scale_rows_} * 4);
+    asm volatile("" : "+l"(source));
+    wait();
+    copy_codes(row, source, exists, turn);
+    if (has_scales_ && exists) {
+      copy_async(scales_target_ + turn.offset(), source, true);
+      copy_async(scales_target_ + turn.offset() + kSpanScaleBytes / 2, source + to_next_scales_,
                  to_next_scales_ > 0);
     }
-    full_.arrive_after_copies();
+    turn.full().arrive_after_copies();
   }
 
  private:
 #ifdef STRAIT_HOPPER
-  STRAIT_DEVICE void copy_codes() const {
-    if (bytes_ == 0) return;
-    full_.expect(bytes_);
-    if (bricks_ != nullptr) return copy_bulk(target_, bricks_, bytes_, kReadOnce, full_);
-    copy_box(target_, map_, row_, 2 * span_, kReadOnce, full_);
+  STRAIT_DEVICE void copy_codes(int row, const std::byte* bricks, bool exists,
+                                const Turn& turn) const {
+    if (!exists || bytes_ == 0) return;
+    turn.full().expect(bytes_);
+    const Shared target = target_ + turn.offset();
+    if (is_bricks_) return copy_bulk(target, bricks, bytes_, kReadOnce, turn.full());
+    copy_box(target, map_, row, 2 * span_, kReadOnce, turn.full());
   }
 #else
   // The whole warp copies one half of a span after another.
-  STRAIT_DEVICE void copy_codes() const {
+  STRAIT_DEVICE void copy_codes(int row, const std::byte* bricks, bool exists,
+                                const Turn& turn) const {
     const std::byte* data = part_.matrix.data;
     const int row_bytes = part_.matrix.row_bytes;
-    const int64_t mine =
-        row_bytes > 0 ? int64_t{row_} * row_bytes + span_ * kSpanBytes : bricks_ - data;
+    const int64_t mine = is_bricks_ ? bricks - data : int64_t{row} * row_bytes + span_ * kSpanBytes;
 #pragma unroll 1
     for (int lane = 0; lane < kWarp; lane += 2) {
       const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
-      if (!of_lane(exists_)) continue;
+      if (!of_lane(exists)) continue;
       const std::byte* source = data + of_lane(mine);
-      const Shared target = of_lane(target_);
+      const Shared target = of_lane(target_) + turn.offset();
       const int left = row_bytes - of_lane(span_) * kSpanBytes;
       for (int at = 16 * lane_id(); at < part_.half_bytes; at += 16 * kWarp) {
         const int down = at / kSpanBytes;
         const int across = at % kSpanBytes;
-        if (row_bytes > 0) {
+        if (is_bricks_) {
+          copy_async(target + at, source + at, true);
+        } else {
           copy_async(panel_piece(target + across / kCudaChunkBytes * 8 * kCudaChunkBytes, down,
                                  across % kCudaChunkBytes / 16),
                      source + down * row_bytes + across, across < left);
-        } else {
-          copy_async(target + at, source + at, true);
         }
       }
     }
@@ -171,16 +183,18 @@ class Copier {
 
   const Part& part_;
   const CUtensorMap& map_;
-  Barrier& full_;
-  int row_;
-  int span_;
-  bool exists_;
+  Tiling tiling_;
+  bool is_bricks_;
   Shared target_;
   Shared scales_target_;
-  int bytes_ = 0;  // that the lane asks the copy engine for
-  const std::byte* bricks_ = nullptr;
-  const std::byte* scales_ = nullptr;
-  uint32_t to_next_scales_ = 0;
+  int scale_rows_;     // a mask
+  int row_of_bricks_;  // in bytes
+  int span_;
+  bool exists_;
+  bool has_scales_;
+  int bytes_;                // that the lane asks the copy engine for
+  const std::byte* source_;  // of the first row's bricks, or its scales
+  uint32_t to_next_scales_;
 };
 
 // It asks for few items at a time: with more than 32 KB on their way to each multiprocessor, every
@@ -188,43 +202,49 @@ class Copier {
 template <class LearnExperts>
 STRAIT_DEVICE void copy_weights(const Arguments& a, const Share& share,
                                 LearnExperts learn_experts) {
+  const Part& first_part = a.parts[share.first_part];
   const int first_choice = share.job - share.first_row * a.jobs_a_row;
   const int team = 1 << share.team_shift;
-  const int group_items = a.parts[share.first_part].group_items;
-  Turn turn(a.parts[share.first_part]);
+  const int group_items = first_part.group_items;
+  const int tiles_an_item = share.tile(1, 0) - share.tile(0, 0);
+  const int leads[] = {pinned<int>(first_part.early_lead), pinned<int>(first_part.lead)};
+  Turn turn(first_part);
   Turn oldest = turn;
   int on_their_way = 0;
-  const int experts = learn_experts();
+  const auto await_room = [&] {
+    if (on_their_way < (turn.lap() == 0 ? leads[0] : leads[1])) {
+      ++on_their_way;
+    } else {
+      oldest.full().await(oldest.lap());
+      oldest.advance();
+    }
+    turn.empty().await(turn.lap() - 1);
+  };
+  int experts = -1;
 #pragma unroll 1
   for (int group = 0; group < share.items; group += group_items) {
 #pragma unroll 1
     for (int index = share.first_part; index < share.first_part + a.added_parts; ++index) {
       const Part& part = a.parts[index];
+      const bool routed = pinned(part.routed);
+      Copier copier(part, a.maps[index]);
 #pragma unroll 1
       for (int first = 0; first < part.spans; first += team) {
         const int span = first + (quad() & (team - 1));
         const int choice = quotient(span, part.row_spans);
-        const int expert = __shfl_sync(kAllLanes, experts, first_choice + choice);
+        copier.aim(span - choice * part.row_spans, span < part.spans);
+        int tile = share.tile(group, quad());
+        if (routed && experts < 0) experts = learn_experts();
+        const int expert = routed ? __shfl_sync(kAllLanes, experts, first_choice + choice) : 0;
 #pragma unroll 1
-        for (int item = group; item < min(group + group_items, share.items); ++item) {
-          const int tile = share.tile(item, quad());
-          const Copier copier(
-              part, a.maps[index], part.tiling.rows_of(tile, part.routed ? expert : 0),
-              span - choice * part.row_spans, span < part.spans && tile < share.tiles, turn);
-          if (on_their_way < (turn.lap() == 0 ? part.early_lead : part.lead)) {
-            ++on_their_way;
-          } else {
-            oldest.full().await(oldest.lap());
-            oldest.advance();
-          }
-          turn.empty().await(turn.lap() - 1);
-          copier.start();
+        for (int left = min(group_items, share.items - group); left > 0; --left) {
+          copier.copy(tile, expert, turn, await_room);
+          tile += tiles_an_item;
           turn.advance();
         }
       }
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace strait::cuda::short_product

@@ -26,6 +26,7 @@ struct Arguments : ContextSplits {
   Rows<float> partials;
   int most_rows;  // of a unit
   int stages;
+  bool early;  // for the merge; see Call::may_let_next_start_early()
 
   // A head's weighted sum of values, then its largest score and its sum of weights.
   STRAIT_DEVICE float* partial(int slot, int row_of_unit, int head) const {
@@ -421,6 +422,7 @@ struct Merged {
 // warps add up the splits of each.
 __global__ void __launch_bounds__(kMergeWarps* kWarp, 2)
     merge_kernel(const __grid_constant__ Arguments a) {
+  if (a.early) let_next_start();
   auto* of_warps = reinterpret_cast<Merged(*)[kWarp]>(shared_memory());
   const Split split = a.of_unit(blockIdx.y);
   const Unit unit = a.unit(blockIdx.y);
@@ -521,6 +523,7 @@ void attend(const Call& call) {
              dim3(blocks_a_unit, a.units + a.places - 1), warpgroups * kWarpgroup,
              (warpgroups + 2 * a.stages) * panels * kPanelBytes + places_bytes, a);
   if (a.places == 1) return;
+  a.early = call.may_let_next_start_early();
   const int shares =
       std::clamp(call.gpu.multiprocessors / a.units, 1, a.most_rows * a.group * a.cache.heads);
   call.start(merge_kernel, dim3(shares, a.units), kMergeWarps * kWarp,

@@ -25,6 +25,7 @@ struct Arguments {
   ExpertTiles sorted;
   bool routes_are_new;  // the kernel before wrote them
   bool reads_once;
+  int leads[2];  // the most whole stages of weights on their way, in the first lap and later
   int splits;
 };
 
@@ -63,6 +64,7 @@ struct Memory {
   int routes[kCudaTileRows];
   Tile tiles[2 * kStages];  // by the turn of their first stage
   uint64_t barriers[2][kStages];
+  uint64_t landed[kStages];  // barriers for the weights alone
 };
 
 STRAIT_PORTABLE int weight_tiles(const Product& product) {
@@ -80,83 +82,114 @@ constexpr int kMultipliers = 2 * kWarpgroup;
 
 STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
 
-// Each role counts the stages that it has been through.
-struct Turn {
-  unsigned count = 0;
+struct Turn : StageTurn<kStages> {
+  STRAIT_DEVICE Turn() : StageTurn(memory().barriers) {}
 
-  STRAIT_DEVICE int stage() const { return count % kStages; }
-  STRAIT_DEVICE Barrier& full() const {
-    return reinterpret_cast<Barrier&>(memory().barriers[0][stage()]);
+  STRAIT_DEVICE Tile& tile() const { return memory().tiles[count() % (2 * kStages)]; }
+  STRAIT_DEVICE Barrier& landed(int back = 0) const {
+    return reinterpret_cast<Barrier&>(memory().landed[(count() - back) % kStages]);
   }
-  STRAIT_DEVICE Barrier& empty() const {
-    return reinterpret_cast<Barrier&>(memory().barriers[1][stage()]);
+  STRAIT_DEVICE void await_landed(int back = 0) const {
+    landed(back).await((static_cast<int>(count()) - back + kStages) / kStages - 1);
   }
-  STRAIT_DEVICE Tile& tile() const { return memory().tiles[count % (2 * kStages)]; }
-  STRAIT_DEVICE void await_full() const { full().await(count / kStages); }
-  STRAIT_DEVICE void await_empty() const { empty().await(static_cast<int>(count / kStages) - 1); }
 };
 
-template <class Visit>
-STRAIT_DEVICE void for_each_tile(const Arguments& a, Visit visit) {
-  const int routed_tiles = a.sorted.order != nullptr ? __ldcg(a.sorted.count) : 0;
-  const auto row_tiles_of = [&](const Product& p) {
-    return p.routed ? routed_tiles : ceil_div(a.rows, kCudaTileRows);
-  };
-  int total = 0;
-  for (int i = 0; i < a.count; ++i)
-    total += row_tiles_of(a.products[i]) * weight_tiles(a.products[i]);
-  // A last round of a few blocks could not keep the memory busy, so all rounds are made equal.
-  const int workers = ceil_div(total, max(ceil_div<int>(total, gridDim.x / a.splits), 1));
-  const int rank = blockIdx.x % a.splits;
-  const int worker = blockIdx.x / a.splits;
-  for (int item = worker; item < total && worker < workers; item += workers) {
+// A block's tiles. While weights stream, each load takes a microsecond, so a warp looks up as many
+// tiles at once as it has lanes.
+class Tiles {
+ public:
+  STRAIT_DEVICE explicit Tiles(const Arguments& a)
+      : a_(a), routed_tiles_(a.sorted.order != nullptr ? __ldcg(a.sorted.count) : 0) {
+    for (int i = 0; i < a.count; ++i) total_ += count_of(a.products[i]);
+    // A last round of a few blocks could not keep the memory busy, so all rounds are made equal.
+    workers_ = ceil_div(total_, max(ceil_div<int>(total_, gridDim.x / a.splits), 1));
+    item_ = blockIdx.x / a.splits < workers_ ? blockIdx.x / a.splits : total_;
+  }
+
+  // Its end_chunk is 0 after the last.
+  STRAIT_DEVICE Tile next() {
+    if (taken_ == 0) {
+      const int item = item_ + lane_id() * workers_;
+      own_ = item < total_ ? find(item) : Tile{};
+      item_ += kWarp * workers_;
+    }
+    const auto take = [&](int value) { return __shfl_sync(kAllLanes, value, taken_); };
+    const Tile tile{{take(own_.rows.expert), take(own_.rows.first), take(own_.rows.count)},
+                    take(own_.product),
+                    take(own_.first_feature),
+                    take(own_.first_chunk),
+                    take(own_.end_chunk)};
+    taken_ = (taken_ + 1) % kWarp;
+    return tile;
+  }
+
+ private:
+  STRAIT_DEVICE int row_tiles_of(const Product& p) const {
+    return p.routed ? routed_tiles_ : ceil_div(a_.rows, kCudaTileRows);
+  }
+  STRAIT_DEVICE int count_of(const Product& p) const { return row_tiles_of(p) * weight_tiles(p); }
+
+  STRAIT_DEVICE Tile find(int index) const {
     int product = 0;
-    int index = item;
-    for (; index >= row_tiles_of(a.products[product]) * weight_tiles(a.products[product]);
-         ++product)
-      index -= row_tiles_of(a.products[product]) * weight_tiles(a.products[product]);
-    const Product& p = a.products[product];
+    for (; index >= count_of(a_.products[product]); ++product)
+      index -= count_of(a_.products[product]);
+    const Product& p = a_.products[product];
     // A band of activations stays in the L2 cache while the weights pass.
     constexpr int kBand = 16;
     const int first = index / (kBand * weight_tiles(p)) * kBand;
     const int band = min(kBand, row_tiles_of(p) - first);
     index -= first * weight_tiles(p);
     const int chunks = chunks_of(p);
-    visit(Tile{p.routed ? a.sorted.tiles[first + index % band]
-                        : ExpertTiles::dense_tile(first + index % band, a.rows),
-               product, index / band * (p.gated ? kHalfRows : kTileRows), chunks * rank / a.splits,
-               chunks * (rank + 1) / a.splits});
+    const int rank = blockIdx.x % a_.splits;
+    return {p.routed ? a_.sorted.tiles[first + index % band]
+                     : ExpertTiles::dense_tile(first + index % band, a_.rows),
+            product, index / band * (p.gated ? kHalfRows : kTileRows), chunks * rank / a_.splits,
+            chunks * (rank + 1) / a_.splits};
   }
-}
+
+  const Arguments& a_;
+  int routed_tiles_;
+  int total_ = 0;
+  int workers_;
+  int item_;
+  int taken_ = 0;
+  Tile own_;
+};
 
 // A warp for each half. It fills the stages before the kernel's wait, where it can, and tells the
-// multipliers of each tile.
+// multipliers of each tile. It asks for few stages at a time, since every other load of the card
+// queues up behind them.
 STRAIT_DEVICE void copy_weights(const Arguments& a, int half) {
   if (a.routes_are_new) await_previous();
   Turn turn;
   const uint64_t policy = a.reads_once ? kReadOnce : kReadAgain;
-  for_each_tile(a, [&](const Tile& tile) {
+  Tiles tiles(a);
+#pragma unroll 1
+  for (Tile tile = tiles.next(); tile.end_chunk > 0; tile = tiles.next()) {
     const Product& p = a.products[tile.product];
     const CUtensorMap& map = a.maps[tile.product];
     const Fp8Rows layout{p.matrix.padded_rows, p.matrix.columns};
     const int first = tile.weight_row(p, half);
-    const int row =
-        __shfl_sync(kAllLanes, first < 0 ? -1 : first + tile.rows.expert * p.matrix.rows, 0);
+    const int row = pinned(first < 0 ? -1 : first + tile.rows.expert * p.matrix.rows);
     const int scale_row = row + 4 * lane_id();
     const bool scales_mine = p.x_scales && row >= 0 && scale_row < layout.rows;
-    const std::byte* scales = p.matrix.data + layout.scale_at(scale_row, tile.first_chunk);
-    const int scale_step = __shfl_sync(kAllLanes, 4 * layout.rows, 0);
+    const std::byte* scales =
+        p.matrix.data + layout.scale_at(p.matrix.scale_row(scale_row), tile.first_chunk);
+    const int scale_step = pinned(4 * layout.rows);
+    const bool is_whole = tile.weight_row(p, 1) >= 0;
     turn.await_empty();
     if (half == 0 && lane_id() == 0) turn.tile() = tile;
     __syncwarp();
 #pragma unroll 1
-    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++turn.count) {
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, turn.advance()) {
       turn.await_empty();
+      if (const int lead = a.leads[turn.lap() == 0 ? 0 : 1]; is_whole && lead < kStages)
+        turn.await_landed(lead);
       if (elect_lane()) {
-        turn.full().arrive_expecting(row >= 0 ? kHalfRows * kPanelRowBytes : 0);
+        turn.landed().arrive_expecting(row >= 0 ? kHalfRows * kPanelRowBytes : 0);
         if (row >= 0) {
           copy_box(shared_address(memory().stages[turn.stage()].weights[half]), map, row, chunk,
-                   policy, turn.full());
+                   policy, turn.landed());
         }
       }
       if (scales_mine) {
@@ -164,10 +197,11 @@ STRAIT_DEVICE void copy_weights(const Arguments& a, int half) {
             shared_address(&memory().weight_scales[turn.stage()][half * kHalfRows + 4 * lane_id()]),
             scales, true);
       }
+      if (lane_id() == 0) turn.full().arrive();  // for the tile
       turn.full().arrive_after_copies();
       scales += scale_step;
     }
-  });
+  }
   turn.await_empty();
   if (lane_id() == 0) {
     turn.tile().end_chunk = 0;
@@ -183,36 +217,42 @@ STRAIT_DEVICE void gather_inputs(const Arguments& a, int thread) {
   constexpr int kEach = kCudaTileRows / kRowsAtOnce;
   Turn turn;
   if (a.routes_are_new) await_previous();
-  for_each_tile(a, [&](const Tile& tile) {
-    const Product& p = a.products[tile.product];
-    const int count = tile.rows.count;
-    // A thread looks up two rows, and learns the others from the seven beside it.
-    const auto own_row = [&](int i) { return (8 * i + thread % 8) * kRowsAtOnce + thread / 8; };
-    int own[kEach / 8];
+  // A thread looks up two rows, a tile ahead, and learns the others from the seven beside it.
+  const auto own_row = [&](int i) { return (8 * i + thread % 8) * kRowsAtOnce + thread / 8; };
+  Tiles tiles(a);
+  Tile coming;
+  int routes[kEach / 8];
+  const auto look_ahead = [&] {
+    coming = tiles.next();
 #pragma unroll
     for (int i = 0; i < kEach / 8; ++i)
-      own[i] = own_row(i) < count ? tile.route(a, own_row(i)) / p.routes_a_row : 0;
-    uint32_t offsets[kEach];  // in pieces
-#pragma unroll
-    for (int i = 0; i < kEach; ++i)
-      offsets[i] = __shfl_sync(kAllLanes, own[i / 8], i % 8, 8) * (p.x.stride / 16);
-    if (turn.count == 0) await_previous();
-
-    // The shuffles keep the compiler from reading the arguments again for each copy.
+      routes[i] = own_row(i) < coming.rows.count ? coming.route(a, own_row(i)) : 0;
+  };
+  look_ahead();
+#pragma unroll 1
+  while (coming.end_chunk > 0) {
+    const Tile tile = coming;
+    const Product& p = a.products[tile.product];
+    const int count = tile.rows.count;
+    const int own[] = {routes[0] / p.routes_a_row, routes[1] / p.routes_a_row};
+    const int stride = pinned(p.x.stride / 16);
     const int first_byte = tile.first_chunk * kPanelRowBytes + thread % 8 * 16;
-    int left = __shfl_sync(kAllLanes, p.x.width, 0) - first_byte;
+    int left = pinned(p.x.width) - first_byte;
     const auto* source = reinterpret_cast<const uint4*>(p.x.data + first_byte);
     const float* scales[] = {p.x_scales[own[0]], p.x_scales[own[1]]};
-    const bool scaled = __shfl_sync(kAllLanes, static_cast<bool>(p.x_scales), 0);
+    const bool scaled = pinned(static_cast<bool>(p.x_scales));
+    look_ahead();
+    if (turn.count() == 0) await_previous();
 #pragma unroll 1
-    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, ++turn.count) {
+    for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, turn.advance()) {
       const Shared target =
           panel_piece(shared_address(memory().stages[turn.stage()].x), thread / 8, thread % 8);
       turn.await_empty();
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         if ((i == 2 || i % 4 == 0) && i * kRowsAtOnce >= count) break;
-        copy_async(target + i * kRowsAtOnce * kPanelRowBytes, source + offsets[i], left > 0);
+        const uint32_t offset = __shfl_sync(kAllLanes, own[i / 8] * stride, i % 8, 8);  // in pieces
+        copy_async(target + i * kRowsAtOnce * kPanelRowBytes, source + offset, left > 0);
       }
 #pragma unroll
       for (int i = 0; i < kEach / 8; ++i) {
@@ -224,7 +264,7 @@ STRAIT_DEVICE void gather_inputs(const Arguments& a, int thread) {
       source += kPanelRowBytes / 16;
       left -= kPanelRowBytes;
     }
-  });
+  }
   turn.await_empty();
   turn.full().arrive();
 }
@@ -268,7 +308,7 @@ STRAIT_DEVICE void accumulate(Sums& sums, int chunks, int warp, Turn& turn) {
   constexpr int kAtOnce = kColumns <= 64 ? 2 : 1;
   Accumulator chunk[kAtOnce][2];
 #pragma unroll 1
-  for (; chunks > 0; --chunks, ++turn.count) {
+  for (; chunks > 0; --chunks, turn.advance()) {
     const Stage& stage = memory().stages[turn.stage()];
     const auto multiply_half = [&](int half, Accumulator(&target)[2]) {
       multiply_columns<kColumns, kFp8>(target,
@@ -276,6 +316,7 @@ STRAIT_DEVICE void accumulate(Sums& sums, int chunks, int warp, Turn& turn) {
                                        shared_address(stage.x));
     };
     turn.await_full();
+    turn.await_landed();
     if constexpr (kFp8) {
 #pragma unroll
       for (int first = 0; first < 2; first += kAtOnce) {
@@ -474,10 +515,11 @@ STRAIT_DEVICE void multiply_tiles(const Arguments& a, int warp) {
 // No schedule asks for it on other cards; see DeviceInfo::fp8_products.
 __global__ void __launch_bounds__(kThreads, 1) direct_kernel(const __grid_constant__ Arguments a) {
 #ifdef STRAIT_HOPPER
-  if (threadIdx.x < kStages) {
-    const Turn turn{threadIdx.x};
-    turn.full().open(2 + kWarpgroup);
-    turn.empty().open(kMultipliers / kWarp);
+  touch_arguments(a.products, warp_id());
+  if (Turn turn; threadIdx.x == 0) {
+    turn.open(2 + kWarpgroup, kMultipliers / kWarp);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) turn.landed(stage).open(2);
   }
   publish();
   if (const int warp = warp_id(); warp < kMultipliers / kWarp) {
@@ -529,8 +571,14 @@ void direct_matmul(const Call& call, std::span<const Product> products, int rows
   } else {
     a.splits = splits_for(call.gpu, tiles, chunks);
   }
-  call.gpu.launch(reinterpret_cast<const void*>(direct_kernel),
-                  std::min(tiles, call.gpu.multiprocessors) * a.splits, kThreads, sizeof(Memory),
+  // With few rows the memory is the limit, and other kernels still run during the first lap.
+  const int blocks = std::min(tiles, call.gpu.multiprocessors) * a.splits;
+  const auto lead = [&](int half_stages) {
+    return a.reads_once ? ceil_div(half_stages * call.gpu.multiprocessors, 2 * blocks) : kStages;
+  };
+  a.leads[1] = lead(4);
+  a.leads[0] = a.routes_are_new ? a.leads[1] : lead(1);
+  call.gpu.launch(reinterpret_cast<const void*>(direct_kernel), blocks, kThreads, sizeof(Memory),
                   &a, true, a.splits);
 }
 

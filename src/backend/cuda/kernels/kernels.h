@@ -84,6 +84,8 @@ void make_dummy_rows(cudaStream_t stream, const DummyCodes& codes, int64_t first
                      std::byte* coded);
 void pack_rows(cudaStream_t stream, const Weight& weight, std::byte* coded, int first_row, int rows,
                std::byte* matrix);
+// Clears `same` unless each 128 rows of an FP8 matrix have the same scales.
+void compare_scales(Gpu& gpu, const Weight& weight, const std::byte* matrix, uint8_t* same);
 void read_through(Gpu& gpu, const std::byte* memory, int64_t bytes);
 void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
 

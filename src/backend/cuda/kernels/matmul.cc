@@ -74,7 +74,18 @@ class Launcher {
   }
 
   void finish() {
-    if (count_ > 0) direct_matmul(call_, std::span(direct_).first(count_), rows_);
+    // A product leaves the others only if that is worth a launch.
+    const int multiprocessors = call_.gpu.multiprocessors;
+    int least_tiles = count_ > 1 ? 4 * multiprocessors : multiprocessors / 2;
+    int left = 0;
+    for (const Product& product : std::span(direct_).first(count_)) {
+      if (square_tiles(product, rows_) >= least_tiles) {
+        square_matmul(call_, product, rows_);
+      } else {
+        direct_[left++] = product;
+      }
+    }
+    if (left > 0) direct_matmul(call_, std::span(direct_).first(left), rows_);
   }
 
  private:

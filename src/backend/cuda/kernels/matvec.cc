@@ -30,12 +30,11 @@ int64_t bytes_of(const Part& part) {
   return int64_t{part.tiling.tiles()} * part.spans * 2 * part.half_bytes;
 }
 
-// A block takes half a multiprocessor, and leaves the other half for the next kernel to start in.
-// But a long run of bricks needs both for its arithmetic.
+// A short product takes half of each multiprocessor, and leaves the other half for the next kernel
+// to start in. A long one takes both, so that one block streams while the other is between groups.
 int places_for(const Gpu& gpu, const Part& part, int jobs = 1) {
-  constexpr int64_t kLongBytes = 28 << 20;
-  const bool is_long = jobs * bytes_of(part) >= kLongBytes;
-  return (is_long && part.matrix.row_bytes == 0 ? 2 : 1) * gpu.multiprocessors;
+  int64_t kLongBytes = 28 << 20;
+  return (jobs * bytes_of(part) >= kLongBytes ? 2 : 1) * gpu.multiprocessors;
 }
 
 // Where blocks have few tiles, as few blocks as give none more than it would have in any case.
@@ -72,7 +71,7 @@ int most_group_items(const Arguments& a, const Part& part) {
 void form_teams(const Arguments& a, Part& part) {
   part.team_shift = kWarpsShift;
   part.copy_shift = std::min(std::countr_zero<unsigned>(part.row_spans), kWarpsShift);
-  if (a.routes == Routes::kStored) return;
+  if (a.routes == Routes::kOld) return;
   const auto cost = [&](const Part& p) {
     return p.steps() * (3 * items_of(p) + a.rows * ceil_div(items_of(p), most_group_items(a, p)));
   };
@@ -107,13 +106,17 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
     part.stages = std::clamp((room - beside) / part.stage_bytes, 1, kMostStages);
     part.early_lead = std::clamp<int>(kQuietBytes / part.stage_bytes, 1, part.stages);
     part.lead = std::clamp<int>(2 * kQuietBytes / part.stage_bytes, 1, part.stages);
-    if (a.routes == Routes::kFromLogits) part.early_lead = part.lead;  // it starts after the wait
+    if (a.routes == Routes::kNew) part.early_lead = part.lead;  // it starts after the wait
     a.staging_at = std::max(a.staging_at, part.stages * part.stage_bytes);
   }
   a.steps_at = a.staging_at + a.staging_bytes();
   a.partials_at = a.steps_at + steps_bytes;
   group_items = std::clamp((room - a.partials_at) / a.partial_bytes(), 1, group_items);
-  for (Part& part : parts) part.group_items = std::min<int>(part.group_items, group_items);
+  for (Part& part : parts) {
+    // A short last group would wait for memory at each step.
+    const int groups = ceil_div(items_of(part), std::min<int>(part.group_items, group_items));
+    part.group_items = ceil_div(items_of(part), groups);
+  }
   return a.partials_at + group_items * a.partial_bytes();
 }
 
@@ -177,15 +180,14 @@ void experts_up_matvec(const Call& call) {
   Arguments a{.added_parts = 1,
               .jobs_a_row = call.value<int32_t>(up.experts).width,
               .rows = 1,
-              .routed_rows = call.rows(up.x),
-              .routes = Routes::kFromLogits,
+              .routes = Routes::kNew,
               .hidden = {call.value(up.out).data, width, width},  // its rows have no gaps
-              .router = Router::of(call),
+              .router = Router::of(call, call.op<op::Route>()),
               .parts = {part_of(matrix, call.value(up.x), width)}};
   Part& part = a.parts[0];
-  const int jobs = a.routed_rows * a.jobs_a_row;
+  const int jobs = call.rows(up.x) * a.jobs_a_row;
   part.routed = true;
-  part.blocks = blocks_for(part, (places_for(call.gpu, part, jobs) - 1) / jobs);
+  part.blocks = blocks_for(part, places_for(call.gpu, part, jobs) / jobs);
   start_parts(call, a, 1, jobs);
 }
 
@@ -198,11 +200,10 @@ void experts_down_matvec(const Call& call) {
   Arguments a{.jobs_a_row = 1,
               .rows = 1,
               .early = call.may_let_next_start_early(),
-              .routes = Routes::kStored,
+              .routes = Routes::kOld,
               .residual = call.value(add != nullptr ? add->residual : kNoValue),
               .out = call.value(add != nullptr ? add->out : combine.out),
-              .router = {.experts = call.value<int32_t>(down.experts),
-                         .weights = call.value<float>(combine.weights)}};
+              .router = Router::of(call, *std::prev(&call.launch)->find<op::Route>())};
   if (const auto* shared = call.launch.find<op::Project>()) {
     a.shared_gate = call.value(combine.shared_gate);
     a.parts[a.added_parts++] =
@@ -214,7 +215,11 @@ void experts_down_matvec(const Call& call) {
   routed.spans *= a.router.experts.width;
 
   const int rows = call.rows(combine.out);
-  a.parts[0].blocks = routed.blocks = blocks_for(routed, places_for(call.gpu, routed, rows) / rows);
+  // A second tile waits for the first, so a few blocks more than multiprocessors are quicker.
+  const int tiles = routed.tiling.tiles();
+  bool doubles_up = rows == 1 && 4 * tiles <= 5 * call.gpu.multiprocessors;
+  a.parts[0].blocks = routed.blocks =
+      doubles_up ? tiles : blocks_for(routed, places_for(call.gpu, routed, rows) / rows);
   start_parts(call, a, a.added_parts, rows);
 }
 

@@ -105,6 +105,13 @@ __global__ void pack_fp8_kernel(PackArguments a, Fp8Rows rows, int first_row) {
   }
 }
 
+// The grid is (squares down, squares across), with a thread on each row.
+__global__ void compare_scales_kernel(const std::byte* matrix, Fp8Rows rows, uint8_t* same) {
+  const int first = blockIdx.x * Fp8Rows::kBlock;
+  const auto* scales = reinterpret_cast<const float*>(matrix + rows.scale_at(first, blockIdx.y));
+  if (first + threadIdx.x < rows.rows && scales[threadIdx.x] != scales[0]) *same = 0;
+}
+
 // One block a row.
 __global__ void dummy_rows_kernel(DummyCodes codes, int64_t first_row, std::byte* coded) {
   const CodedRow row(codes.layout, codes.columns,
@@ -129,6 +136,13 @@ void pack_rows(cudaStream_t stream, const Weight& weight, std::byte* coded, int 
     };
     with_bricks<kFirstBrickFormat, kFormatCount>(static_cast<int>(weight.format), start);
   }
+  check(cudaGetLastError());
+}
+
+void compare_scales(Gpu& gpu, const Weight& weight, const std::byte* matrix, uint8_t* same) {
+  const Fp8Rows rows{cuda_padded_rows(weight), weight.columns};
+  const dim3 grid(ceil_div(rows.rows, Fp8Rows::kBlock), rows.stride() / Fp8Rows::kBlock);
+  compare_scales_kernel<<<grid, Fp8Rows::kBlock, 0, gpu.stream>>>(matrix, rows, same);
   check(cudaGetLastError());
 }
 

@@ -29,4 +29,8 @@ inline constexpr int kMostProducts = kCudaMaxSegments + 1;
 void direct_matmul(const Call& call, std::span<const Product> products, int rows);
 void decoding_matmul(const Call& call, const Product& product, int rows);
 
+// For some of the first's products, and quicker where they have many tiles. Others have none.
+int square_tiles(const Product& product, int rows);
+void square_matmul(const Call& call, const Product& product, int rows);
+
 }  // namespace strait::cuda

@@ -20,6 +20,7 @@ struct Arguments {
   Rows<Act> q_out;
   KvPages cache;
   bool after_selection;  // whose kernels come between this one and its inputs
+  bool early;  // Until its wait, dense attention reads only the tables and earlier steps' pages.
 };
 
 // A warp takes one head of one row, counting through the queries, the keys and the values.
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     rotate_kernel(const __grid_constant__ Arguments a) {
   __shared__ Rotation::Turns turns;
   __shared__ Rotation::Head heads[kWarps];
+  if (a.early) let_next_start();
   const int size = a.cache.head_size;
   const StepTables::Row row = a.rows[blockIdx.x];
   if (threadIdx.x < a.of_q.pairs()) turns[threadIdx.x] = a.of_q.turn(row.position, threadIdx.x);
@@ -66,12 +68,13 @@ void rotate_store(const Call& call) {
   const auto& store = call.op<op::StoreKv>();
   const int heads = queries ? call.value(q.x).width / q.head_size : 0;
   const int kv_heads = call.value(k.x).width / k.head_size;
+  const bool after_selection = std::prev(&call.launch)->find<op::SelectBlocks>() != nullptr;
   call.start(rotate_kernel, dim3(call.shape.rows(), ceil_div(heads + 2 * kv_heads, kWarps)),
              kWarps * kWarp, 0,
              {call.step.rows, call.value(q.x), call.value(k.x), call.value(store.v),
               Rotation::of(call, q), Rotation::of(call, k), heads, call.value(q.out),
-              KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales),
-              std::prev(&call.launch)->find<op::SelectBlocks>() != nullptr});
+              KvPages::of(call, store.cache, kv_heads, k.head_size, store.scales), after_selection,
+              queries && !after_selection});
 }
 
 }  // namespace strait::cuda

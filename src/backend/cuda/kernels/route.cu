@@ -66,8 +66,10 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   __syncthreads();
   await_previous();
   for (int row = a.first_row() + warp_id(); row < end_row; row += kWarps) {
-    const int expert = route_and_store(a.router, row);
-    if (lane_id() < a.router.experts.width) atomicAdd(&counts[expert], 1);
+    const int chosen = a.router.experts.width;
+    const uint32_t bid = choose_experts(a.router.logits[row], a.experts(), chosen);
+    store_routes(a.router, row, bid);
+    if (lane_id() < chosen) atomicAdd(&counts[expert_of(bid)], 1);
   }
   __syncthreads();
   if (gridDim.x == 1) return place_routes(a, end_row, counts[threadIdx.x], 0);
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 void route(const Call& call) {
   const int rows = call.shape.rows();
   const int blocks = std::min(ceil_div(rows, kWarps), kCudaRoutingBlocks);
-  const Arguments a{Router::of(call), ExpertTiles::of(call),
+  const Arguments a{Router::of(call, call.op<op::Route>()), ExpertTiles::of(call),
                     call.value<int32_t>(call.launch.scratch[2]).data, call.step.header,
                     ceil_div(rows, blocks)};
   call.start(route_kernel, blocks, kThreads, 0, a);

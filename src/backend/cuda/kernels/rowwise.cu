@@ -1,4 +1,5 @@
 // Kernels that pass once over their rows.
+#include "backend/cuda/device/async_copy.cuh"
 #include "backend/cuda/device/narrow.cuh"
 #include "backend/cuda/device/streams.cuh"
 #include "backend/cuda/kernels/kernels.h"
@@ -27,22 +28,22 @@ struct ResidualNormArguments {
 
 STRAIT_DEVICE uint4 combined(const ResidualNormArguments& a, int row, int column) {
   Piece sum{};
-  const auto add = [&](const Act* source, float weight) {
-    const Piece part(source + column);
+  const auto add = [&](const Piece& part, float weight) {
     sum = Piece::of([&](int i) { return sum[i] + weight * part[i]; });
   };
-#pragma unroll 4
-  for (int choice = 0; choice < a.weights.width; ++choice) {
-    add(a.routed[row] + choice * a.width, a.weights[row][choice]);
-  }
-  if (a.update) add(a.update[row], sigmoid(*a.shared_gate[row]));
+  const uint4 shared = a.update ? *reinterpret_cast<const uint4*>(a.update[row] + column) : uint4{};
+  const Act shared_gate = a.update ? *a.shared_gate[row] : Act{};
+#pragma unroll 8
+  for (int choice = 0; choice < a.weights.width; ++choice)
+    add(Piece(a.routed[row] + choice * a.width + column), a.weights[row][choice]);
+  add(Piece(shared), sigmoid(shared_gate));
   return sum.bits();
 }
 
-template <bool kStreams>
+// A thread holds up to so many pieces of a stream.
+template <bool kStreams, int kMostPieces>
 __global__ void __launch_bounds__(kThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNormArguments a) {
-  constexpr int kMostPieces = kCudaMaxHidden / kPiece / kThreads;
   const int row = blockIdx.x;
   const Act* x = a.x[a.selection != nullptr ? a.selection[row].row : row];
   const auto for_each_piece = [&](auto visit) {
@@ -52,20 +53,35 @@ __global__ void __launch_bounds__(kThreads)
       if (column < a.width) visit(n, column);
     }
   };
+  const int first_stream = kStreams ? blockIdx.y : 0;
+  if (a.norm.weight.data != nullptr && blockIdx.x < kWarp) {
+    for_each_piece([&](int, int column) {
+      prefetch_line(a.norm.weight.data +
+                    (first_stream * a.width + column) * size_of(a.norm.weight.dtype));
+    });
+  }
   await_previous();
   uint4 updates[kMostPieces];
-  const int first_stream = kStreams ? blockIdx.y : 0;
   for (int stream = first_stream; stream < (kStreams ? a.streams : 1); stream += gridDim.y) {
     const int first = stream * a.width;
+    // All loads go before the first store, which they could not pass.
     uint4 kept[kMostPieces];
-    float squares = 0;
+    uint4 weights[kMostPieces];
+    const bool has_plain_weights =
+        a.norm.weight.data != nullptr && a.norm.weight.dtype == DType::kBF16;
     for_each_piece([&](int n, int column) {
       kept[n] = a.x ? *reinterpret_cast<const uint4*>(x + first + column) : uint4{};
+      if (a.update && !a.routed && stream == first_stream)
+        updates[n] = *reinterpret_cast<const uint4*>(a.update[row] + column);
+      if (has_plain_weights)
+        weights[n] =
+            __ldg(reinterpret_cast<const uint4*>(a.norm.weight.data) + (first + column) / kPiece);
+    });
+    if (a.routed && stream == first_stream)
+      for_each_piece([&](int n, int column) { updates[n] = combined(a, row, column); });
+    float squares = 0;
+    for_each_piece([&](int n, int column) {
       if (a.routed || a.update) {
-        if (stream == first_stream) {
-          updates[n] = a.routed ? combined(a, row, column)
-                                : *reinterpret_cast<const uint4*>(a.update[row] + column);
-        }
         const Piece update(updates[n]);
         const Piece residual(kept[n]);
         kept[n] = kStreams && a.injects
@@ -78,10 +94,21 @@ __global__ void __launch_bounds__(kThreads)
     if (a.norm.weight.data == nullptr) continue;
     const float scale = inverse_rms(a.norm, reduce_block<kThreads>(squares, Sum{}), a.width);
     for_each_piece([&](int n, int column) {
-      const Piece weight = piece_of(a.norm.weight, first + column);
+      const Piece weight =
+          has_plain_weights ? Piece(weights[n]) : piece_of(a.norm.weight, first + column);
       store(a.normed, row, first + column, normalised(Piece(kept[n]), scale, a.norm, weight));
     });
   }
+}
+
+template <bool kStreams>
+auto residual_norm_for(int width) {
+  static_assert(kCudaMaxHidden == 4 * kThreads * kPiece);
+  const int pieces = ceil_div(width, kThreads * kPiece);
+  return pieces == 1   ? residual_norm_kernel<kStreams, 1>
+         : pieces == 2 ? residual_norm_kernel<kStreams, 2>
+         : pieces == 3 ? residual_norm_kernel<kStreams, 3>
+                       : residual_norm_kernel<kStreams, 4>;
 }
 
 // [SwiGlu, Silu or MixStreams] [Quantise]
@@ -178,7 +205,8 @@ void residual_norm(const Call& call) {
   }
   // Few rows leave multiprocessors free for their streams.
   const int shares = rows * a.streams <= call.gpu.multiprocessors ? a.streams : 1;
-  call.start(a.injects || a.streams > 1 ? residual_norm_kernel<true> : residual_norm_kernel<false>,
+  call.start(a.injects || a.streams > 1 ? residual_norm_for<true>(a.width)
+                                        : residual_norm_for<false>(a.width),
              dim3(rows, shares), kThreads, 0, a);
 }
 

@@ -41,8 +41,8 @@ class Results {
   }
 
   STRAIT_DEVICE void load_residuals() {
-    if (residuals_ != nullptr && has(kUpper)) addends_[0] = __ldcg(residuals_);
-    if (residuals_ != nullptr && has(kLower)) addends_[1] = __ldcg(residuals_ + 8);
+    if (residuals_ != nullptr && has(kUpper)) addends_[0] = residuals_[0];
+    if (residuals_ != nullptr && has(kLower)) addends_[1] = residuals_[8];
   }
 
   template <class Biases>
@@ -114,6 +114,29 @@ class Results {
   Act addends_[2];
 };
 
+// What the experts' sums are multiplied by, from the warp that copies to the others.
+class RouteWeights {
+ public:
+  STRAIT_DEVICE static void open() { own().known_.open(kWarp); }
+  STRAIT_DEVICE static void publish(float weight) {
+    own().weights_[lane_id()] = weight;
+    own().known_.arrive();
+  }
+  STRAIT_DEVICE static float of(int choice) {
+    own().known_.await(0);
+    return own().weights_[choice];
+  }
+
+ private:
+  STRAIT_DEVICE static RouteWeights& own() {
+    __shared__ RouteWeights one;
+    return one;
+  }
+
+  Barrier known_;
+  float weights_[kWarp];
+};
+
 // Lists a warp's steps through a part, kWarps apart.
 STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int warp,
                               Step* steps) {
@@ -127,10 +150,8 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
     if (span < part.spans) {
       step.first_column = choice * part.matrix.columns + first;
       step.columns = min(part.matrix.columns - first, part.span_columns);
-      if (a.routes == Routes::kStored) {
-        step.weight = part.routed ? __ldcg(&a.router.weights[row][choice])
-                                  : sigmoid(__ldcg(a.shared_gate[row]));
-      }
+      if (a.routes == Routes::kOld)
+        step.weight = part.routed ? RouteWeights::of(choice) : sigmoid(__ldcg(a.shared_gate[row]));
     }
     steps[i * kWarps] = step;
   }
@@ -221,27 +242,25 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
   }
 }
 
-// Where the routes come from logits, every block routes for itself, which is quicker than a kernel
-// in between. One more only writes them out, for the next kernel to read before it waits.
-STRAIT_DEVICE void write_routes(const Arguments& a, int warp) {
-  wait_for_previous();
-  if (warp < a.routed_rows) route_and_store(a.router, warp);
-  __threadfence();
-  __syncthreads();
-  let_next_start();
-}
-
-STRAIT_DEVICE int learn_experts(const Arguments& a, int row) {
-  if (a.routes == Routes::kFromLogits) {
-    const Act* logits = pinned(a.router.logits[row]);
-    const int experts = pinned(a.router.logits.width);
-    const int chosen = pinned(a.router.experts.width);
-    wait_for_previous();
-    return expert_of(choose_experts(logits, experts, chosen));
-  }
-  return a.routes == Routes::kStored && lane_id() < a.router.experts.width
-             ? __ldcg(&a.router.experts[row][lane_id()])
-             : 0;
+// The warp that copies. Every block routes for itself, which is quicker than a kernel in between.
+STRAIT_DEVICE void route_and_copy(const Arguments& a, const Share& share) {
+  const Act* logits = pinned(a.router.logits[share.first_row]);
+  const int experts = pinned(a.router.logits.width);
+  const int chosen = pinned(a.router.experts.width);
+  const bool are_new = pinned(a.routes == Routes::kNew);
+  uint32_t bid = 0;
+  copy_weights(a, share, [&] {
+  // A round on whatever the memory holds brings the code into the cache before the wait.
+#pragma unroll 1
+    for (int rounds = pinned(are_new ? 2 : 1); rounds > 0; --rounds) {
+      if (are_new && rounds == 1) wait_for_previous();
+      bid = choose_experts(logits, experts, chosen);
+    }
+    if (!are_new) RouteWeights::publish(weight_of(a.router, share.first_row, bid));
+    return expert_of(bid);
+  });
+  if (are_new && share.first_tile == 0 && share.job == share.first_row * a.jobs_a_row)
+    store_routes(a.router, share.first_row, bid);
 }
 
 template <class Input>
@@ -250,9 +269,9 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
   const int warp = warp_id();
   touch_arguments(a, warp);
   Turn::open_barriers(warp);
+  if (kLone && threadIdx.x == kWarps * kWarp) RouteWeights::open();
   __syncthreads();
   if (a.early) let_next_start();
-  if (kLone && blockIdx.x == a.blocks) return write_routes(a, warp);
   if (warp < kWarps) {
     multiply<Input>(a, warp);
   } else if (warp == kWarps) {
@@ -263,7 +282,11 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
       if (a.parts[i].matrix.row_bytes > 0) prefetch_map(a.maps[i]);
     }
 #endif
-    copy_weights(a, share, [&] { return kLone ? learn_experts(a, share.first_row) : 0; });
+    if constexpr (kLone) {
+      route_and_copy(a, share);
+    } else {
+      copy_weights(a, share, [] { return 0; });
+    }
   }
   // A warp that ends may give up its registers.
   __syncthreads();
@@ -272,10 +295,9 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
 }  // namespace
 
 void start(const Call& call, const Arguments& arguments, int shared_bytes) {
-  const int routing = arguments.routes == Routes::kFromLogits ? 1 : 0;
   call.start_on_half(
       arguments.rows == 1 ? short_product_kernel<LoneInput> : short_product_kernel<SeveralInputs>,
-      arguments.blocks + routing, kThreads, shared_bytes, arguments, kIdleWarps);
+      arguments.blocks, kThreads, shared_bytes, arguments, kIdleWarps);
 }
 
 }  // namespace strait::cuda::short_product

@@ -63,8 +63,8 @@ struct alignas(64) Part {
   STRAIT_PORTABLE int steps() const { return ((spans - 1) >> team_shift) + 1; }
 };
 
-// How the blocks learn the experts.
-enum class Routes : uint8_t { kNone, kFromLogits, kStored };
+// Whether the router's logits come from the kernel before, or are older.
+enum class Routes : uint8_t { kNone, kNew, kOld };
 
 // Either each part has its own blocks, or they go through all parts and add them up; only the last
 // then needs the kernel before. In a product with experts, the blocks are shared out among *jobs*:
@@ -76,7 +76,6 @@ struct Arguments {
   int jobs_a_row;
   int rows;        // of a job
   int rows_shift;  // the binary logarithm, rounded up
-  int routed_rows;
   int staging_at;
   int steps_at;
   int partials_at;
