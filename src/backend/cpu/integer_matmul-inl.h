@@ -104,9 +104,8 @@ HWY_NOINLINE void multiply_row(Streams streams, int steps, std::span<const Int8R
 // One step of kHeldStrips strips, as a byte for each weight and an f32 for each scale. No value has
 // changed.
 struct HeldStep {
-  // NOLINTNEXTLINE(modernize-use-equals-default): GCC would compile that without the target's
-  // features
-  HWY_INLINE HeldStep() {}
+  // GCC would compile a default one without the target's features.
+  HWY_INLINE HeldStep() {}  // NOLINT(modernize-use-equals-default)
 
   Bytes quads[kStepQuads][kHeldVectors];
   Vector scales[2][kHeldVectors];  // by group
