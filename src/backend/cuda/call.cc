@@ -1,5 +1,6 @@
 #include "backend/cuda/call.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -110,7 +111,10 @@ NormView Call::norm(const op::NormWeight& norm) const {
 
 bool Call::may_let_next_start_early() const {
   const std::string_view next = &launch != &program.launches.back() ? (&launch)[1].kernel : "";
-  return next == "matvec" || next == "gdn_step" || next == "experts_up_matvec";
+  // A gdn_convolve that is left out has a matmul after it.
+  constexpr auto kPatient = std::to_array<std::string_view>(
+      {"matvec", "experts_up_matvec", "matmul", "matmul_fp8", "gdn_step", "gdn_convolve"});
+  return std::ranges::find(kPatient, next) != kPatient.end();
 }
 
 std::byte* Call::address(ValueId id, int element_bytes) const {

@@ -67,10 +67,6 @@ STRAIT_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
-STRAIT_DEVICE void prefetch_near(const void* source) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
-}
-
 // Closes a group of copies.
 STRAIT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

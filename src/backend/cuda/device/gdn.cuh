@@ -114,12 +114,17 @@ struct OutputNorm {
     return {call.value(op.gate), call.norm(op.norm), Result::of(call, op.out), op.sigmoid};
   }
 
+  // All that multiplies a piece but its head's scale.
+  STRAIT_DEVICE Piece factors(const Piece& weight, const Piece& z) const {
+    return Piece::of(
+        [&](int i) { return (norm.offset + weight[i]) * sigmoid(z[i]) * (by_sigmoid ? 1 : z[i]); });
+  }
+
   // The whole warp calls it; lanes beyond a head pass zeros.
-  STRAIT_DEVICE Piece apply(const Piece& x, const Piece& weight, const Piece& z) const {
+  STRAIT_DEVICE Piece apply(const Piece& x, const Piece& factors) const {
     const float squares = reduce_lanes<kLanes>(x.sum_of_squares(), Sum{});
-    const Piece normed =
-        normalised(x, inverse_rms(norm, squares, norm.weight.columns), norm, weight);
-    return Piece::of([&](int i) { return normed[i] * sigmoid(z[i]) * (by_sigmoid ? 1 : z[i]); });
+    const float scale = inverse_rms(norm, squares, norm.weight.columns);
+    return Piece::of([&](int i) { return x[i] * scale * factors[i]; });
   }
 };
 

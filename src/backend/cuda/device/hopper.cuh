@@ -57,14 +57,16 @@ STRAIT_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// For all threads of the cluster that have not ended.
-STRAIT_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same, without a wait for this thread's stores.
+// For all threads of the cluster that have not ended. It orders no stores.
 STRAIT_DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, after which all see what each has written to its own shared memory. A full fence would
+// take a microsecond.
+STRAIT_DEVICE void sync_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
 }
 
 // From the shared memory of another block of the cluster.

@@ -7,7 +7,8 @@
 // How the input of a short product reaches a warp's registers, a span at a time and a step ahead of
 // its use, and how the warp's sums join those of the steps before. There is a class for one row and
 // one for several:
-//   open()     takes the norm if there is one, for which it waits for the kernel before;
+//   open()     takes the norm if there is one, for which it waits for the kernel before. With
+//              several rows it always waits, and fetches the first span;
 //   aim()      does what it can for a part before the wait;
 //   fetch()    asks for a span;
 //   pass_to()  gives it to a product;
@@ -40,7 +41,7 @@ class LoneInput {
         pinned<const Act*>(a_.norm.weight.data != nullptr ? staged() : part.x[share.first_row]);
   }
 
-  STRAIT_DEVICE void open() const {
+  STRAIT_DEVICE void open(Shared /*first_step*/) const {
     if (a_.norm.weight.data == nullptr) return;
     constexpr int kStep = kWarps * kWarp * kPiece;
     constexpr int kMost = kCudaMaxHidden / kStep;
@@ -141,17 +142,19 @@ class SeveralInputs {
         warp_(warp),
         rows_(pinned(a.rows)),
         staging_(pinned(shared_address(shared_memory()) + a.staging_at +
-                        warp * a.rows * kStagedRowBytes)),
-        has_norm_(pinned(a.norm.weight.data != nullptr)),
+                        warp * a.staged_rows() * kStagedRowBytes)),
+        weights_(pinned(a.norm.weight.data)),
+        weights_dtype_(pinned(a.norm.weight.dtype)),
+        offset_(pinned(a.norm.offset)),
         stores_(blockIdx.x == 0 && warp >> a.parts[0].team_shift == 0 && a.normed) {
     if (const int byte = 128 * threadIdx.x; byte < a.norm.weight.row_bytes)
-      prefetch_line(a.norm.weight.data + byte);
+      prefetch_line(weights_ + byte);
   }
 
   STRAIT_DEVICE void aim(const Part&, const Share&) {}
 
   // Each row gets a power of two of the warps.
-  STRAIT_DEVICE void open() {
+  STRAIT_DEVICE void open(Shared first_step) {
     constexpr int kAtOnce = 5;
     const Rows<Act>& x = a_.parts[0].x;
     const int shift = pinned(kWarpsShift - a_.rows_shift);
@@ -160,20 +163,22 @@ class SeveralInputs {
     const auto* selection = pinned(a_.selection);
     source_ = pinned(x.data);
     row_at_ = lane_id() * pinned(x.stride);
+    const Step first = *pointer_to<Step>(first_step);
     await_previous();
     if (selection != nullptr) row_at_ = selection[min(lane_id(), rows_ - 1)].row * x.stride;
-    if (!has_norm_) return;
+    fetch<void>(first);
+    if (!has_norm()) return;
 
     const int step = kWarp * kPiece << shift;
     const Act* row = source_ + __shfl_sync(kAllLanes, row_at_, min(warp_ >> shift, rows_ - 1));
     float squares = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x * kPiece & (step - 1); first < width; first += kAtOnce * step) {
+    for (int at = threadIdx.x * kPiece & (step - 1); at < width; at += kAtOnce * step) {
       uint4 pieces[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * step < width)
-          pieces[i] = __ldca(reinterpret_cast<const uint4*>(row + first + i * step));
+        if (at + i * step < width)
+          pieces[i] = __ldcg(reinterpret_cast<const uint4*>(row + at + i * step));
       }
 #pragma unroll
       for (const uint4& piece : pieces) squares += Piece(piece).sum_of_squares();
@@ -192,27 +197,32 @@ class SeveralInputs {
       copy_async(own_piece(row), source_ + __shfl_sync(kAllLanes, row_at_, row) + column_,
                  column_ >= 0);
     }
+    // The norm's weights follow the rows.
+    if (has_norm()) {
+      const bool wide = weights_dtype_ == DType::kF32;
+      const std::byte* source = weights_ + column_ * (wide ? 4 : 2);
+      copy_async(own_weights(), source, column_ >= 0);
+      if (wide) copy_async(own_weights() + 16, source + 16, column_ >= 0);
+    }
     commit_copies();
-    if (has_norm_ && column_ >= 0)
-      prefetch_near(a_.norm.weight.data + column_ * size_of(a_.norm.weight.dtype));
   }
 
   // The first team of all also writes the norm's result.
   template <class Product>
   STRAIT_DEVICE void pass_to(Product& product) const {
-    Piece weight{};
-    if (has_norm_ && column_ >= 0) {
-      weight = piece_of(a_.norm.weight, column_);
-      weight = Piece::of([&](int i) { return a_.norm.offset + weight[i]; });
-    }
     wait_for_copies<0>();
+    Piece weight{};
+    if (has_norm()) {
+      weight = piece_of({pointer_to<std::byte>(own_weights()), weights_dtype_}, 0);
+      weight = Piece::of([&](int i) { return offset_ + weight[i]; });
+    }
 #pragma unroll 1
     for (int first = 0; first < rows_; first += 2) {
       // Two at a time, so that each hides the other's waits. The last may repeat a row.
       const int rows[] = {first, min(first + 1, rows_ - 1)};
       uint4 bits[] = {*pointer_to<uint4>(own_piece(rows[0])),
                       *pointer_to<uint4>(own_piece(rows[1]))};
-      if (has_norm_) {
+      if (has_norm()) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const Piece x(bits[i]);
@@ -247,6 +257,11 @@ class SeveralInputs {
   }
 
  private:
+  STRAIT_DEVICE bool has_norm() const { return weights_ != nullptr; }
+  STRAIT_DEVICE Shared own_weights() const {
+    return staging_ + rows_ * kStagedRowBytes +
+           (weights_dtype_ == DType::kF32 ? 32 : 16) * lane_id();
+  }
   STRAIT_DEVICE Shared own_piece(int row) const {
     return staging_ + row * kStagedRowBytes + 16 * lane_id();
   }
@@ -255,7 +270,9 @@ class SeveralInputs {
   int warp_;
   int rows_;
   Shared staging_;
-  bool has_norm_;
+  const std::byte* weights_;  // of the norm
+  DType weights_dtype_;
+  float offset_;
   bool stores_;
   const Act* source_;
   int column_;  // of the lane's piece, or negative if it has none

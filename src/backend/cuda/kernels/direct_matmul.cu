@@ -327,8 +327,10 @@ STRAIT_DEVICE void accumulate(Sums& sums, int chunks, int warp, Turn& turn) {
             reinterpret_cast<const float2*>(memory().x_scales[turn.stage()]) + quad_lane();
         begin_products();
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) multiply_half(first + i, chunk[i]);
-        end_products();
+        for (int i = 0; i < kAtOnce; ++i) {
+          multiply_half(first + i, chunk[i]);
+          end_products();
+        }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
           const float* mine =
@@ -337,9 +339,9 @@ STRAIT_DEVICE void accumulate(Sums& sums, int chunks, int warp, Turn& turn) {
         }
 #pragma unroll
         for (int i = 0; i < std::size(early); ++i) early[i] = load_pair_now(x_scales + 4 * i);
-        await_products();
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
+          i + 1 < kAtOnce ? await_products<1>() : await_products();
           settle(chunk[i][0]);
           if (kColumns > 64) settle(chunk[i][1]);
           add_scaled<kColumns>(sums[first + i], chunk[i], weight_scales[i], early, x_scales);
@@ -446,8 +448,10 @@ STRAIT_DEVICE void write_split(const Product& p, const Tile& tile, Sums& sums, i
     if (8 * block >= tile.rows.count) break;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
+      // The second halves of the pieces follow all the first ones, so that loads have no gaps.
+      const int piece = i / 4 * (kHalfRows / kPiece) + 2 * warp + i / 2 % 2;
       memory().partials[8 * block + 2 * quad_lane() + i % 2]
-                       [i / 4 * kHalfRows + feature_of(warp) + i / 2 % 2 * 8] =
+                       [quad() / 4 * kHalfRows + 4 * piece + quad() % 4] =
           sums[i / 4][block / 8].at[block % 8][i % 4];
     }
   }
@@ -459,8 +463,8 @@ STRAIT_DEVICE void write_split(const Product& p, const Tile& tile, Sums& sums, i
 #pragma unroll
     for (int i = 0; i < 2 * kMostSplits; ++i) {
       if (i / 2 >= splits) continue;
-      parts[i / 2][i % 2] =
-          load_from(i / 2, shared_address(&memory().partials[row][column + i % 2 * 4]));
+      parts[i / 2][i % 2] = load_from(
+          i / 2, shared_address(&memory().partials[row][i % 2 * kHalfRows + 4 * lane_id()]));
     }
     Piece sum{};
 #pragma unroll

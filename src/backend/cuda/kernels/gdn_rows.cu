@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kNormThreads)
     const bool active = first < size && column < a.x.width;
     const Piece x = active ? Piece(a.x[row] + column) : Piece{};
     const Piece z = active ? Piece(a.output.gate[row] + column) : Piece{};
-    const Piece normed = a.output.apply(x, weight, z);
+    const Piece normed = a.output.apply(x, a.output.factors(weight, z));
     if (active) store(a.output.out, row, column, normed);
   }
 }

@@ -39,10 +39,12 @@ struct Memory {
   Vector values[kMaxShortRows];  // and then the results
   float decays[kMaxShortRows];
   float betas[kMaxShortRows];
-  Piece norm_weights[OutputNorm::kLanes];
+  // A copy of the argument, which after the wait would miss the constant cache.
+  alignas(OutputNorm) std::byte output[sizeof(OutputNorm)];
 };
 
 STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
+STRAIT_DEVICE OutputNorm& output_norm() { return reinterpret_cast<OutputNorm&>(memory().output); }
 
 // A lane's four channels of q, k or v, through the convolution.
 class Channels {
@@ -366,9 +368,8 @@ class RowEnds {
                state.pending_key(sequence.slot, head, row_) + first_,
                in_key && row_ < sequence.position - sequence.folded);
     const bool in_value = first_ < state.shape.value_size;
-    if (row_ == kMaxShortRows - 1)
-      memory().norm_weights[first_ / kPiece] =
-          in_value ? piece_of(a.output.norm.weight, first_) : Piece{};
+    if (threadIdx.x == kThreads - 1) output_norm() = a.output;
+    if (in_value && row_ < sequence.rows) factors_ = piece_of(a.output.norm.weight, first_);
     column_ = head * state.shape.value_size + first_;
     out_row_ = sequence.first_row + row_;
     if (row_ >= sequence.rows) return;
@@ -381,8 +382,8 @@ class RowEnds {
 
   RowEnds() = default;
 
-  STRAIT_DEVICE void fetch() {
-    if (gate_source_ != nullptr) gate_ = __ldcg(reinterpret_cast<const uint4*>(gate_source_));
+  STRAIT_DEVICE void take_gates(const OutputNorm& output) {
+    if (gate_source_ != nullptr) factors_ = output.factors(factors_, Piece(gate_source_));
   }
 
   STRAIT_DEVICE void keep_key() const {
@@ -392,11 +393,12 @@ class RowEnds {
     if (first_ == 0) *kept_decay_ = memory().decays[row_];
   }
 
-  STRAIT_DEVICE void write(const OutputNorm& output) const {
+  STRAIT_DEVICE void write() const {
     const bool writes = gate_source_ != nullptr;
     if (!__any_sync(kAllLanes, writes)) return;
     const Piece core = writes ? Piece(&memory().values[row_][first_]) : Piece{};
-    const Piece normed = output.apply(core, memory().norm_weights[first_ / kPiece], Piece(gate_));
+    const OutputNorm output = output_norm();
+    const Piece normed = output.apply(core, factors_);
     if (writes) store(output.out, out_row_, column_, normed);
   }
 
@@ -406,7 +408,7 @@ class RowEnds {
   int out_row_;
   int column_;
   const Act* gate_source_ = nullptr;
-  uint4 gate_{};
+  Piece factors_{};  // the norm's weight, until the gates come
   Act* kept_key_ = nullptr;
   float* kept_decay_;
 };
@@ -450,8 +452,10 @@ __global__ void __launch_bounds__(kThreads, 3)
     }
   } else {
     ends = RowEnds(a, sequence, head);
+    const OutputNorm output{.norm = {.offset = pinned(a.output.norm.offset)},
+                            .by_sigmoid = pinned(a.output.by_sigmoid)};
     fetch_state_and_wait();
-    ends.fetch();
+    ends.take_gates(output);
   }
   wait_for_copies<0>();
   __syncthreads();
@@ -460,7 +464,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   state.take_in();
   state.keep_deltas();
   __syncthreads();
-  ends.write(a.output);
+  ends.write();
   const int folded_rows = sequence.folded_afterwards() - sequence.position;
 #pragma unroll 1
   for (int i = folded_rows > 0 ? -1 : 0; i < sequence.saves; ++i) {

@@ -215,11 +215,7 @@ void experts_down_matvec(const Call& call) {
   routed.spans *= a.router.experts.width;
 
   const int rows = call.rows(combine.out);
-  // A second tile waits for the first, so a few blocks more than multiprocessors are quicker.
-  const int tiles = routed.tiling.tiles();
-  bool doubles_up = rows == 1 && 4 * tiles <= 5 * call.gpu.multiprocessors;
-  a.parts[0].blocks = routed.blocks =
-      doubles_up ? tiles : blocks_for(routed, places_for(call.gpu, routed, rows) / rows);
+  a.parts[0].blocks = routed.blocks = blocks_for(routed, places_for(call.gpu, routed, rows) / rows);
   start_parts(call, a, a.added_parts, rows);
 }
 

@@ -23,6 +23,7 @@ struct ResidualNormArguments {
   int width;  // of a stream
   int streams;
   bool injects;
+  bool early;  // see Call::may_let_next_start_early()
   Injection injection;
 };
 
@@ -44,6 +45,7 @@ STRAIT_DEVICE uint4 combined(const ResidualNormArguments& a, int row, int column
 template <bool kStreams, int kMostPieces>
 __global__ void __launch_bounds__(kThreads)
     residual_norm_kernel(const __grid_constant__ ResidualNormArguments a) {
+  if (a.early) let_next_start();
   const int row = blockIdx.x;
   const Act* x = a.x[a.selection != nullptr ? a.selection[row].row : row];
   const auto for_each_piece = [&](auto visit) {
@@ -203,6 +205,8 @@ void residual_norm(const Call& call) {
     a.update = call.value(combine->shared);
     a.shared_gate = call.value(combine->shared_gate);
   }
+  // After a selection comes the head, whose launch may be left out.
+  a.early = a.selection == nullptr && call.may_let_next_start_early();
   // Few rows leave multiprocessors free for their streams.
   const int shares = rows * a.streams <= call.gpu.multiprocessors ? a.streams : 1;
   call.start(a.injects || a.streams > 1 ? residual_norm_for<true>(a.width)

@@ -190,7 +190,7 @@ STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const S
   }
 }
 
-template <class Input>
+template <class Input, bool kBricks>
 STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
   constexpr bool kLone = std::is_same_v<Input, LoneInput>;
   const int rows_shift = kLone ? 0 : pinned(a.rows_shift);
@@ -219,15 +219,15 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
                                   : group + items < share.items ? group + items
                                                                 : -1);
     input.aim(part, share);
-    if (group == 0) input.open();
+    if (group == 0) input.open(first_step);
 
-    with_layout(kind, [&]<class Layout>(Layout) {
+    with_layout<kBricks>(kind, [&]<class Layout>(Layout) {
       multiply_part<typename Input::template Product<Layout>>(
           input, first_step, turn, first_span, first_sums, first_sums + items * item_sums_bytes,
           item_sums_bytes, is_first, [&](auto fetch) {
             if (next_group == group) return fetch();
-            await_previous();
-            fetch();
+            if (kLone) await_previous();
+            if (kLone || group > 0) fetch();
             results.load_residuals();
           });
     });
@@ -263,7 +263,8 @@ STRAIT_DEVICE void route_and_copy(const Arguments& a, const Share& share) {
     store_routes(a.router, share.first_row, bid);
 }
 
-template <class Input>
+// Bricks need more registers, so launches without any have a kernel of their own.
+template <class Input, bool kBricks>
 __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_constant__ Arguments a) {
   constexpr bool kLone = std::is_same_v<Input, LoneInput>;
   const int warp = warp_id();
@@ -273,7 +274,7 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
   __syncthreads();
   if (a.early) let_next_start();
   if (warp < kWarps) {
-    multiply<Input>(a, warp);
+    multiply<Input, kBricks>(a, warp);
   } else if (warp == kWarps) {
     const Share share(a);
 #ifdef STRAIT_HOPPER
@@ -292,12 +293,19 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
   __syncthreads();
 }
 
+template <class Input>
+auto kernel_for(const Arguments& a) {
+  const bool has_bricks = std::ranges::any_of(a.parts, [](const Part& part) {
+    return part.matrix.data != nullptr && part.matrix.row_bytes == 0;
+  });
+  return has_bricks ? short_product_kernel<Input, true> : short_product_kernel<Input, false>;
+}
+
 }  // namespace
 
-void start(const Call& call, const Arguments& arguments, int shared_bytes) {
-  call.start_on_half(
-      arguments.rows == 1 ? short_product_kernel<LoneInput> : short_product_kernel<SeveralInputs>,
-      arguments.blocks, kThreads, shared_bytes, arguments, kIdleWarps);
+void start(const Call& call, const Arguments& a, int shared_bytes) {
+  call.start_on_half(a.rows == 1 ? kernel_for<LoneInput>(a) : kernel_for<SeveralInputs>(a),
+                     a.blocks, kThreads, shared_bytes, a, kIdleWarps);
 }
 
 }  // namespace strait::cuda::short_product

@@ -97,12 +97,17 @@ struct Arguments {
   // Of an item's sums, for each warp, row of half a tile and input row.
   STRAIT_PORTABLE int partial_bytes() const { return kWarps * 8 * sizeof(float2) << rows_shift; }
 
+  // With the norm's weights.
+  STRAIT_PORTABLE int staged_rows() const {
+    return rows + (norm.weight.data != nullptr ? size_of(norm.weight.dtype) / 2 : 0);
+  }
+
   // A lone row is staged whole if it has a norm. Several are staged a span at a time.
   int staging_bytes() const {
-    return rows > 1 ? kWarps * rows * kStagedRowBytes : norm.weight.columns * sizeof(Act);
+    return rows > 1 ? kWarps * staged_rows() * kStagedRowBytes : norm.weight.columns * sizeof(Act);
   }
 };
 
-void start(const Call& call, const Arguments& arguments, int shared_bytes);
+void start(const Call& call, const Arguments& a, int shared_bytes);
 
 }  // namespace strait::cuda::short_product
