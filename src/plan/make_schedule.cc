@@ -108,7 +108,7 @@ int64_t append(int64_t& size, int64_t bytes) {
 
 Schedule make_schedule(Plan plan, const ScheduleOptions& options) {
   if (options.limits.drafts > plan.max_drafts) {
-    fail("the plan has room for {} drafts, not {}", plan.max_drafts, options.limits.drafts);
+    fail("the plan is for {} drafts, not {}", plan.max_drafts, options.limits.drafts);
   }
   const bool cpu = options.device == Device::kCpu;
   Schedule schedule{std::move(plan), options};

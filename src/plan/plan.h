@@ -10,7 +10,7 @@ namespace strait {
 struct Plan {
   DType dtype = DType::kBF16;
   int vocabulary = 0;
-  int max_drafts = 0;          // what the state has room for
+  int max_drafts = 0;          // of a sequence in a step
   int draft_passes = 0;        // that are recorded; a step runs the first few
   op::RareTokens rare_tokens;  // of those passes
   std::vector<Value> values;

@@ -87,7 +87,7 @@ TEST_F(Sizing, AServersDefaultsShrinkToAnyMemoryAndSaySo) {
   EXPECT_EQ(roomy.options.limits.sequences, 256);
   EXPECT_THAT(describe_cuts(roomy, config_.context, kServerOptions), IsEmpty());
 
-  for (const int64_t spare : {200, 1000, 6000}) {
+  for (const int64_t spare : {220, 1000, 6000}) {
     const int64_t budget = whole_.weights + spare * kMebibyte;
     const Schedule schedule = fit(kServerOptions, budget);
     const Limits& limits = schedule.options.limits;

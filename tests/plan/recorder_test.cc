@@ -120,7 +120,7 @@ TEST(Recorder, MergesBiasesWithTheirMatrices) {
   EXPECT_EQ(project.segments[1].bias, kNoWeight);
 }
 
-TEST(Recorder, KeepsRoomForDraftsOnlyIfAsked) {
+TEST(Recorder, KeepsRoomForDrafts) {
   for (const int drafts : {0, 3}) {
     const Plan plan = record(DType::kBF16, drafts, [](Recorder& recorder, Act x) {
       const std::vector<Act> in = recorder.project_merged(x, {linear("a", 2), linear("b", 2)});

@@ -16,7 +16,20 @@ namespace strait::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-STRAIT_DEVICE int lane_id() { return threadIdx.x % kWarp; }
+// A kernel that has many branches in one loop defines STRAIT_FRESH_THREAD_ID. The compiler would
+// otherwise work out what each of them makes of the id ahead of the loop, and run out of registers.
+STRAIT_DEVICE unsigned thread_id() {
+#ifdef STRAIT_FRESH_THREAD_ID
+  unsigned id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  __builtin_assume(id < 1024);
+  return id;
+#else
+  return threadIdx.x;
+#endif
+}
+
+STRAIT_DEVICE int lane_id() { return thread_id() % kWarp; }
 
 // Through a shuffle, so that the compiler knows that it is the same in all lanes.
 STRAIT_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
@@ -45,8 +58,8 @@ STRAIT_DEVICE void touch_arguments(const Arguments& arguments, int warp) {
 
 // A lane's place in an MMA fragment: it holds rows quad() and quad() + 8, and of each eight columns
 // 2 * quad_lane() and the next.
-STRAIT_DEVICE int quad() { return threadIdx.x % kWarp / 4; }
-STRAIT_DEVICE int quad_lane() { return threadIdx.x % 4; }
+STRAIT_DEVICE int quad() { return thread_id() % kWarp / 4; }
+STRAIT_DEVICE int quad_lane() { return thread_id() % 4; }
 
 STRAIT_DEVICE void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900

@@ -108,6 +108,8 @@ class LoneBrickProduct : public LoneRow {
     float2 sums[2] = {};
 #pragma unroll
     for (int brick = 0; brick < 2; ++brick) {
+      // Wide codes leave no registers to load both bricks at once.
+      if (Brick::kBits > 5 && brick > 0) __syncwarp();
       const Brick halves[] = {span.brick<kFormat>(0, brick), span.brick<kFormat>(1, brick)};
       float products[2][4] = {};
 #pragma unroll

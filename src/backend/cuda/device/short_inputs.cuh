@@ -12,7 +12,7 @@
 //   aim()      does what it can for a part before the wait;
 //   fetch()    asks for a span;
 //   pass_to()  gives it to a product;
-//   keep()     adds a product's sums to the partial ones.
+//   Keeper     adds a product's sums to the partial ones.
 namespace strait::cuda::short_product {
 
 STRAIT_DEVICE void sync_multipliers() {
@@ -47,7 +47,7 @@ class LoneInput {
     constexpr int kMost = kCudaMaxHidden / kStep;
     const Rows<Act>& x = a_.parts[0].x;
     const int width = pinned(x.width);
-    const int first = threadIdx.x * kPiece;
+    const int first = thread_id() * kPiece;
     const auto for_each_piece = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < kMost; ++i) {
@@ -55,10 +55,13 @@ class LoneInput {
         visit(i, first + i * kStep < width);
       }
     };
-    Piece weights[kMost];
-    for_each_piece([&](int i, bool exists) {
-      const Piece weight = exists ? piece_of(a_.norm.weight, first + i * kStep) : Piece{};
-      weights[i] = Piece::of([&](int n) { return a_.norm.offset + weight[n]; });
+    const auto weight_of = [&](int i) {
+      const Piece weight = piece_of(a_.norm.weight, min(first + i * kStep, width - kPiece));
+      return Piece::of([&](int n) { return a_.norm.offset + weight[n]; });
+    };
+    Piece weights[kMost - 1];  // there are no registers for the last
+    for_each_piece([&](int i, bool) {
+      if (i < kMost - 1) weights[i] = weight_of(i);
     });
     const NormView norm{.epsilon = pinned(a_.norm.epsilon)};
     const auto* selection = pinned(a_.selection);
@@ -80,7 +83,8 @@ class LoneInput {
     const float scale = inverse_rms(norm, terms.sum(), width);
     for_each_piece([&](int i, bool exists) {
       const Piece row(pieces[i]);
-      const Piece normed = Piece::of([&](int n) { return row[n] * scale * weights[i][n]; });
+      const Piece weight = i < kMost - 1 ? weights[i % (kMost - 1)] : weight_of(i);
+      const Piece normed = Piece::of([&](int n) { return row[n] * scale * weight[n]; });
 #pragma unroll
       for (Act* target : targets) {
         if (exists && target != nullptr) normed.store(target + first + i * kStep);
@@ -111,15 +115,29 @@ class LoneInput {
   // Where the lane's first partial sum lies among those of its warp.
   STRAIT_DEVICE int place_of_sums() const { return (2 * quad() + lane_id() % 2) * sizeof(float); }
 
-  STRAIT_DEVICE static void keep(Shared place, bool is_first, float weight, float2 terms) {
-    float& kept = *pointer_to<float>(place);
-    const bool keeps = quad_lane() < 2;
-    const float before = keeps && !is_first ? kept : 0;
-    const bool odd = lane_id() % 2 == 1;
-    float sum = (odd ? terms.y : terms.x) + __shfl_xor_sync(kAllLanes, odd ? terms.x : terms.y, 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
-    if (keeps) kept = before + weight * sum;
-  }
+  class Keeper {
+   public:
+    STRAIT_DEVICE Keeper(const LoneInput&, bool is_first, float weight)
+        : is_first_(is_first), weight_(weight) {}
+
+    STRAIT_DEVICE bool is_first_lane() const { return lane_ == 0; }
+
+    STRAIT_DEVICE void keep(Shared place, float2 terms, bool exists) const {
+      float& kept = *pointer_to<float>(place);
+      const bool keeps = exists && lane_ % 4 < 2;
+      const float before = keeps && !is_first_ ? kept : 0;
+      const bool odd = lane_ % 2 == 1;
+      float sum =
+          (odd ? terms.y : terms.x) + __shfl_xor_sync(kAllLanes, odd ? terms.x : terms.y, 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if (keeps) kept = before + weight_ * sum;
+    }
+
+   private:
+    unsigned lane_ = lane_id();
+    bool is_first_;
+    float weight_;
+  };
 
  private:
   STRAIT_DEVICE Act* staged() const {
@@ -147,7 +165,7 @@ class SeveralInputs {
         weights_dtype_(pinned(a.norm.weight.dtype)),
         offset_(pinned(a.norm.offset)),
         stores_(blockIdx.x == 0 && warp >> a.parts[0].team_shift == 0 && a.normed) {
-    if (const int byte = 128 * threadIdx.x; byte < a.norm.weight.row_bytes)
+    if (const int byte = 128 * thread_id(); byte < a.norm.weight.row_bytes)
       prefetch_line(weights_ + byte);
   }
 
@@ -155,7 +173,7 @@ class SeveralInputs {
 
   // Each row gets a power of two of the warps.
   STRAIT_DEVICE void open(Shared first_step) {
-    constexpr int kAtOnce = 5;
+    constexpr int kAtOnce = 10;
     const Rows<Act>& x = a_.parts[0].x;
     const int shift = pinned(kWarpsShift - a_.rows_shift);
     const int width = pinned(x.width);
@@ -173,12 +191,12 @@ class SeveralInputs {
     const Act* row = source_ + __shfl_sync(kAllLanes, row_at_, min(warp_ >> shift, rows_ - 1));
     float squares = 0;
 #pragma unroll 1
-    for (int at = threadIdx.x * kPiece & (step - 1); at < width; at += kAtOnce * step) {
+    for (int at = thread_id() * kPiece & (step - 1); at < width; at += kAtOnce * step) {
       uint4 pieces[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (at + i * step < width)
-          pieces[i] = __ldcg(reinterpret_cast<const uint4*>(row + at + i * step));
+          pieces[i] = __ldca(reinterpret_cast<const uint4*>(row + at + i * step));
       }
 #pragma unroll
       for (const uint4& piece : pieces) squares += Piece(piece).sum_of_squares();
@@ -249,12 +267,26 @@ class SeveralInputs {
     return ((quad() << a_.rows_shift) + 2 * quad_lane()) * sizeof(float2);
   }
 
-  STRAIT_DEVICE void keep(Shared place, bool is_first, float /*weight*/, float4 sums) const {
-    if (2 * quad_lane() >= rows_) return;
-    float4& kept = *pointer_to<float4>(place);
-    const float4 before = is_first ? float4{} : kept;
-    kept = {before.x + sums.x, before.y + sums.z, before.z + sums.y, before.w + sums.w};
-  }
+  class Keeper {
+   public:
+    STRAIT_DEVICE Keeper(const SeveralInputs& input, bool is_first, float /*weight*/)
+        : is_first_(is_first), has_rows_(2 * quad_lane() < input.rows_) {}
+
+    STRAIT_DEVICE bool is_first_lane() const { return is_first_lane_; }
+
+    STRAIT_DEVICE void keep(Shared place, float4 sums, bool exists) const {
+      float4& kept = *pointer_to<float4>(place);
+      const bool keeps = exists && has_rows_;
+      const float4 before = keeps && !is_first_ ? kept : float4{};
+      if (keeps)
+        kept = {before.x + sums.x, before.y + sums.z, before.z + sums.y, before.w + sums.w};
+    }
+
+   private:
+    bool is_first_lane_ = lane_id() == 0;
+    bool is_first_;
+    bool has_rows_;
+  };
 
  private:
   STRAIT_DEVICE bool has_norm() const { return weights_ != nullptr; }

@@ -85,6 +85,7 @@ class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
     float sums[4] = {};
 #pragma unroll
     for (int brick = 0; brick < 2; ++brick) {
+      if (brick > 0) __syncwarp();  // there are no registers to load both bricks at once
       const Brick halves[] = {span.brick<kFormat>(0, brick), span.brick<kFormat>(1, brick)};
 #pragma unroll
       for (int column = 0; column < Bricks::kColumns; column += Brick::kScaleColumns) {

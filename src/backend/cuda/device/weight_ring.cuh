@@ -110,11 +110,13 @@ class Copier {
   STRAIT_DEVICE void aim(int span, bool exists) {
     const WeightView& matrix = part_.matrix;
     const int spans = 1 << part_.copy_shift;
+    const int before = quad() & (spans - 1);
     span_ = span;
     exists_ = exists;
-    bytes_ = (lane_id() & (4 * spans - 3)) != 0
-                 ? 0
-                 : part_.half_bytes * (is_bricks_ ? min(spans, part_.row_spans - span) : spans);
+    // A run of bricks ends with its row, and another expert's may follow.
+    const bool opens_run = lane_id() % 2 == 0 && (before == 0 || span == 0);
+    const int run = is_bricks_ ? min(spans - before, part_.row_spans - span) : spans;
+    bytes_ = opens_run ? run * part_.half_bytes : 0;
     has_scales_ = !is_bricks_ && matrix.format != Format::kFloat;
     source_ = matrix.data + (is_bricks_ ? span * part_.half_bytes
                                         : Fp8Rows{matrix.padded_rows, matrix.row_bytes}.scale_at(

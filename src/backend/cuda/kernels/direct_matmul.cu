@@ -27,6 +27,8 @@ struct Arguments {
   bool reads_once;
   int leads[2];  // the most whole stages of weights on their way, in the first lap and later
   int splits;
+  int first_tile;
+  int end_tile;
 };
 
 struct Stage {
@@ -101,9 +103,11 @@ class Tiles {
   STRAIT_DEVICE explicit Tiles(const Arguments& a)
       : a_(a), routed_tiles_(a.sorted.order != nullptr ? __ldcg(a.sorted.count) : 0) {
     for (int i = 0; i < a.count; ++i) total_ += count_of(a.products[i]);
+    total_ = min(total_, a.end_tile);
     // A last round of a few blocks could not keep the memory busy, so all rounds are made equal.
-    workers_ = ceil_div(total_, max(ceil_div<int>(total_, gridDim.x / a.splits), 1));
-    item_ = blockIdx.x / a.splits < workers_ ? blockIdx.x / a.splits : total_;
+    const int count = total_ - a.first_tile;
+    workers_ = ceil_div(count, max(ceil_div<int>(count, gridDim.x / a.splits), 1));
+    item_ = blockIdx.x / a.splits < workers_ ? a.first_tile + blockIdx.x / a.splits : total_;
   }
 
   // Its end_chunk is 0 after the last.
@@ -552,6 +556,19 @@ int splits_for(Gpu& gpu, int tiles, int chunks) {
   return std::max(splits, 1);
 }
 
+// For so many tiles from a.first_tile on.
+void start(Gpu& gpu, Arguments& a, int tiles) {
+  const int blocks = std::min(tiles, gpu.multiprocessors) * a.splits;
+  // With few rows the memory is the limit, and other kernels still run during the first lap.
+  const auto lead = [&](int half_stages) {
+    return a.reads_once ? ceil_div(half_stages * gpu.multiprocessors, 2 * blocks) : kStages;
+  };
+  a.leads[1] = lead(4);
+  a.leads[0] = a.routes_are_new ? a.leads[1] : lead(1);
+  gpu.launch(reinterpret_cast<const void*>(direct_kernel), blocks, kThreads, sizeof(Memory), &a,
+             true, a.splits);
+}
+
 }  // namespace
 
 void direct_matmul(const Call& call, std::span<const Product> products, int rows) {
@@ -559,7 +576,8 @@ void direct_matmul(const Call& call, std::span<const Product> products, int rows
               .rows = rows,
               .routes_are_new = call.launch.find<op::ExpertsUp>() != nullptr,
               .reads_once = rows <= kCudaTileRows,
-              .splits = 1};
+              .splits = 1,
+              .end_tile = INT_MAX};
   int tiles = 0;
   int chunks = INT_MAX;
   for (int i = 0; i < a.count; ++i) {
@@ -569,21 +587,20 @@ void direct_matmul(const Call& call, std::span<const Product> products, int rows
     tiles += weight_tiles(products[i]) * ceil_div(rows, kCudaTileRows);
     chunks = std::min(chunks, chunks_of(products[i]));
   }
+  const int multiprocessors = call.gpu.multiprocessors;
   if (a.sorted.order != nullptr) {
-    tiles = call.gpu.multiprocessors;
     a.reads_once = rows <= 4 * kCudaTileRows;  // an expert then seldom has two tiles
-  } else {
-    a.splits = splits_for(call.gpu, tiles, chunks);
+    return start(call.gpu, a, multiprocessors);
   }
-  // With few rows the memory is the limit, and other kernels still run during the first lap.
-  const int blocks = std::min(tiles, call.gpu.multiprocessors) * a.splits;
-  const auto lead = [&](int half_stages) {
-    return a.reads_once ? ceil_div(half_stages * call.gpu.multiprocessors, 2 * blocks) : kStages;
-  };
-  a.leads[1] = lead(4);
-  a.leads[0] = a.routes_are_new ? a.leads[1] : lead(1);
-  call.gpu.launch(reinterpret_cast<const void*>(direct_kernel), blocks, kThreads, sizeof(Memory),
-                  &a, true, a.splits);
+  // A few tiles too many would leave half the card idle. They follow in clusters instead.
+  if (tiles > multiprocessors && tiles <= multiprocessors + multiprocessors / kMostSplits) {
+    a.end_tile = multiprocessors;
+    start(call.gpu, a, multiprocessors);
+    a.first_tile = std::exchange(a.end_tile, tiles);
+    tiles -= multiprocessors;
+  }
+  a.splits = splits_for(call.gpu, tiles, chunks);
+  start(call.gpu, a, tiles);
 }
 
 }  // namespace strait::cuda

@@ -413,6 +413,41 @@ class RowEnds {
   float* kept_decay_;
 };
 
+// Does each warp's own job, up to the inputs of the recurrence.
+STRAIT_DEVICE void prepare_rows(const Arguments& a, const StepTables::Member& sequence, int head,
+                                int warp, State& state, RowEnds& ends) {
+  const auto await_input = [&] {
+    state.decay_pending();
+    await_previous();
+  };
+  if (warp < kGatesWarp) {
+    Channels channels(a, sequence, head, warp);
+    await_input();
+    channels.fetch();
+    wait_for_copies<0>();
+    channels.convolve(a.step.saves_of(sequence));
+  } else if (warp == kGatesWarp) {
+    const float2 constants = a.gates.constants(head);
+    const int row = sequence.first_row + min(lane_id(), sequence.rows - 1);
+    const Act* raw[] = {a.gates.a[row] + head, a.gates.b[row] + head};
+    asm volatile("" : "+l"(raw[0]), "+l"(raw[1]));
+    await_input();
+    const float2 gates = Gates::from(*raw[0], *raw[1], constants);
+    if (lane_id() < kMaxShortRows) {
+      memory().decays[lane_id()] = __expf(gates.x);
+      memory().betas[lane_id()] = gates.y;
+    }
+  } else {
+    ends = RowEnds(a, sequence, head);
+    const OutputNorm output{.norm = {.offset = pinned(a.output.norm.offset)},
+                            .by_sigmoid = pinned(a.output.by_sigmoid)};
+    await_input();
+    ends.take_gates(output);
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
+
 // The grid is (value heads, sequences).
 __global__ void __launch_bounds__(kThreads, 3)
     gdn_step_kernel(const __grid_constant__ Arguments a) {
@@ -423,43 +458,11 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int sequences = a.step.header->short_sequences;
   if (a.early) let_next_start();
   if (blockIdx.y >= sequences) return await_previous();
-  const std::span<const Save> saves = a.step.saves_of(sequence);
   State state(a.state, sequence, head, warp);
-  // The state goes last, since other loads would queue up behind it.
-  const auto fetch_state_and_wait = [&] {
-    state.fetch(sequence);
-    state.decay_pending();
-    await_previous();
-  };
-
+  state.fetch(sequence);
   RowEnds ends;
-  if (warp < kGatesWarp) {
-    Channels channels(a, sequence, head, warp);
-    fetch_state_and_wait();
-    channels.fetch();
-    wait_for_copies<0>();
-    channels.convolve(saves);
-  } else if (warp == kGatesWarp) {
-    const float2 constants = a.gates.constants(head);
-    const int row = sequence.first_row + min(lane_id(), sequence.rows - 1);
-    const Act* raw[] = {a.gates.a[row] + head, a.gates.b[row] + head};
-    asm volatile("" : "+l"(raw[0]), "+l"(raw[1]));
-    fetch_state_and_wait();
-    const float2 gates = Gates::from(*raw[0], *raw[1], constants);
-    if (lane_id() < kMaxShortRows) {
-      memory().decays[lane_id()] = __expf(gates.x);
-      memory().betas[lane_id()] = gates.y;
-    }
-  } else {
-    ends = RowEnds(a, sequence, head);
-    const OutputNorm output{.norm = {.offset = pinned(a.output.norm.offset)},
-                            .by_sigmoid = pinned(a.output.by_sigmoid)};
-    fetch_state_and_wait();
-    ends.take_gates(output);
-  }
-  wait_for_copies<0>();
+  prepare_rows(a, sequence, head, warp, state, ends);
   __syncthreads();
-
   ends.keep_key();
   state.take_in();
   state.keep_deltas();
@@ -468,7 +471,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int folded_rows = sequence.folded_afterwards() - sequence.position;
 #pragma unroll 1
   for (int i = folded_rows > 0 ? -1 : 0; i < sequence.saves; ++i) {
-    const Save save = i < 0 ? Save{folded_rows, sequence.slot} : saves[i];
+    const Save save = i < 0 ? Save{folded_rows, sequence.slot} : a.step.saves_of(sequence)[i];
     state.store(save.after, save.slot);
   }
 }

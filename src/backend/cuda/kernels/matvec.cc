@@ -64,14 +64,22 @@ int items_of(const Part& part) {
 }
 
 int most_group_items(const Arguments& a, const Part& part) {
+  if (a.rows == 1) return (kMostResults / 2) >> (kWarpsShift - part.team_shift);  // one a thread
   return kMostResults >> (a.rows_shift + kWarpsShift - part.team_shift);
 }
 
 // Takes the teams that leave the fewest warps idle. Staging three rows costs as much as an item.
 void form_teams(const Arguments& a, Part& part) {
-  part.team_shift = kWarpsShift;
-  part.copy_shift = std::min(std::countr_zero<unsigned>(part.row_spans), kWarpsShift);
-  if (a.routes == Routes::kOld) return;
+  part.team_shift = part.copy_shift = kWarpsShift;
+  if (a.routes == Routes::kOld) {
+    // A box of the copy engine must not pass from one expert's row to the next.
+    if (part.matrix.row_bytes > 0)
+      part.copy_shift = std::min(std::countr_zero<unsigned>(part.row_spans), kWarpsShift);
+    // A narrow shared expert of floats then leaves room for more items of the others.
+    if (part.matrix.format == Format::kFloat)
+      part.stage_bytes = std::min(part.spans, kWarps) * 2 * part.half_bytes;
+    return;
+  }
   const auto cost = [&](const Part& p) {
     return p.steps() * (3 * items_of(p) + a.rows * ceil_div(items_of(p), most_group_items(a, p)));
   };
@@ -101,12 +109,16 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
   int room = gpu.smaller_half() - kStaticBytes;
   if (room - beside < 2 * stage) room = gpu.shared_bytes - kStaticBytes;
   for (Part& part : parts) {
-    constexpr int kQuietBytes = 40 << 10;  // see copy_weights()
     if (a.added_parts > 1) part.stage_bytes = stage;
     part.stages = std::clamp((room - beside) / part.stage_bytes, 1, kMostStages);
-    part.early_lead = std::clamp<int>(kQuietBytes / part.stage_bytes, 1, part.stages);
-    part.lead = std::clamp<int>(2 * kQuietBytes / part.stage_bytes, 1, part.stages);
-    if (a.routes == Routes::kNew) part.early_lead = part.lead;  // it starts after the wait
+    // About 40 KB on their way to each multiprocessor leave other loads quick; see copy_weights().
+    const Part& usual = a.added_parts > 1 ? parts.back() : part;
+    int quiet_bytes = (40 << 10) * gpu.multiprocessors / std::min(a.blocks, gpu.multiprocessors);
+    const int item_bytes = kWarps * 2 * usual.half_bytes;
+    part.lead = std::clamp<int>(2 * quiet_bytes / item_bytes, 1, part.stages);
+    part.early_lead = a.routes == Routes::kNew
+                          ? part.lead
+                          : std::clamp<int>(quiet_bytes / item_bytes, 1, part.lead);
     a.staging_at = std::max(a.staging_at, part.stages * part.stage_bytes);
   }
   a.steps_at = a.staging_at + a.staging_bytes();

@@ -1,4 +1,5 @@
 // The kernel of all products of up to eight rows; short_product.h has its plan.
+#define STRAIT_FRESH_THREAD_ID
 #include "backend/cuda/device/routing.cuh"
 #include "backend/cuda/device/short_inputs.cuh"
 
@@ -12,11 +13,12 @@ constexpr int kIdleWarps = 2;
 // What a thread finishes of a group: for one input row, a row of each half of a tile.
 class Results {
  public:
-  STRAIT_DEVICE void aim(const Arguments& a, const Share& share, int first_item, int rows_shift) {
+  STRAIT_DEVICE void aim(const Arguments& a, const Share& share, int first_item, int rows_shift,
+                         int thread) {
     const Part& part = a.parts[share.first_part];
-    const int row = threadIdx.x & ((1 << rows_shift) - 1);
-    const int weight_row = (threadIdx.x >> rows_shift) % 8;
-    const int warp = threadIdx.x >> (rows_shift + 3) << share.team_shift;  // on through the items
+    const int row = thread & ((1 << rows_shift) - 1);
+    const int weight_row = (thread >> rows_shift) % 8;
+    const int warp = thread >> (rows_shift + 3) << share.team_shift;  // on through the items
     const int tile = share.tile(first_item, warp);
     form_ = 0;
     residuals_ = nullptr;
@@ -68,15 +70,14 @@ class Results {
   }
 
   // They are rare, so they are looked up late.
-  STRAIT_DEVICE static float2 biases(const Arguments& a, int first_item) {
+  STRAIT_DEVICE static float2 biases(const Arguments& a, int first_item, int thread) {
     const Share share(a);
     const Tiling& tiling = a.parts[share.first_part].tiling;
-    const TileRows rows = tiling.rows_of(
-        share.tile(first_item, threadIdx.x >> (a.rows_shift + 3) << share.team_shift));
+    const TileRows rows =
+        tiling.rows_of(share.tile(first_item, thread >> (a.rows_shift + 3) << share.team_shift));
     const auto of = [&](int first) {
-      return element(
-          a.biases[share.first_part],
-          min(first + static_cast<int>(threadIdx.x >> a.rows_shift) % 8, tiling.rows - 1));
+      return element(a.biases[share.first_part],
+                     min(first + (thread >> a.rows_shift) % 8, tiling.rows - 1));
     };
     return {of(rows.upper), of(rows.lower)};
   }
@@ -142,7 +143,8 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
                               Step* steps) {
   const int count = part.steps();
 #pragma unroll 1
-  for (int i = lane_id(); i < count; i += kWarp) {
+  for (int first_step = 0; first_step < count; first_step += kWarp) {
+    const int i = min(first_step + lane_id(), count - 1);
     const int span = (i << part.team_shift) + (warp & ((1 << part.team_shift) - 1));
     const int choice = quotient(span, part.row_spans);
     const int first = (span - choice * part.row_spans) * part.span_columns;
@@ -153,7 +155,7 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
       if (a.routes == Routes::kOld)
         step.weight = part.routed ? RouteWeights::of(choice) : sigmoid(__ldcg(a.shared_gate[row]));
     }
-    steps[i * kWarps] = step;
+    if (first_step + lane_id() < count) steps[i * kWarps] = step;
   }
   __syncwarp();
 }
@@ -161,7 +163,7 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
 // A warp's way through a part's steps, for the items of a group.
 template <class Product, class Input, class Wait>
 STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const Span& first_span,
-                                 Shared first_sums, Shared end_sums, int item_sums_bytes,
+                                 Shared first_sums, Shared last_sums, int item_sums_bytes,
                                  bool is_first, Wait wait) {
   Step coming = *pointer_to<Step>(steps);
   wait([&] { input.template fetch<Product>(coming); });
@@ -169,24 +171,37 @@ STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const S
   for (bool follows = true; follows; is_first = false) {
     Product product;
     input.pass_to(product);
-    const bool has_span = coming.columns > 0;
+    // Votes tell the compiler that the lanes keep together, so counters take uniform registers.
+    const bool has_span = __any_sync(kAllLanes, coming.columns > 0);
     const float weight = coming.weight;
-    follows = coming.follows != 0;
+    follows = __any_sync(kAllLanes, coming.follows != 0);
     if (follows) {
       coming = *pointer_to<Step>(steps += kWarps * sizeof(Step));
       input.template fetch<Product>(coming);
     }
-    Shared place = first_sums;
-#pragma unroll 1
-    do {
-      decltype(product.times(first_span)) sums{};
+    // An item's sums are kept while the next is multiplied, which hides the wait for them.
+    const typename Input::Keeper keeper(input, is_first, weight);
+    decltype(product.times(first_span)) sums{};
+    Shared place = first_sums - item_sums_bytes;
+    const auto take_item = [&](auto multiply) {
       turn.full().await(turn.lap());
-      if (has_span) sums = product.times(first_span.moved(turn.offset()));
+      keeper.keep(place, sums, place + item_sums_bytes != first_sums);
+      multiply();
       __syncwarp();
-      if (lane_id() == 0) turn.empty().arrive();
+      if (keeper.is_first_lane()) turn.empty().arrive();
       turn.advance();
-      input.keep(place, is_first, weight, sums);
-    } while ((place += item_sums_bytes) != end_sums);
+      return (place += item_sums_bytes) != last_sums;
+    };
+    if (has_span) {
+#pragma unroll 1
+      while (take_item([&] { sums = product.times(first_span.moved(turn.offset())); })) {
+      }
+    } else {
+#pragma unroll 1
+      while (take_item(Idle{})) {
+      }
+    }
+    keeper.keep(place, sums, true);
   }
 }
 
@@ -207,9 +222,9 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
                   (added > 0 ? a.parts[0].steps() * kWarps : 0);
     if (group == 0) list_steps(a, part, share.first_row, warp, steps);
     const bool closes = !kLone || added + 1 == a.added_parts;
-    const int items = min(int{part.group_items}, share.items - group);
+    const int items = pinned(min(int{part.group_items}, share.items - group));
     const bool is_first = added == 0;
-    results.aim(a, share, group, rows_shift);
+    results.aim(a, share, group, rows_shift, thread_id());
     const Shared first_sums = Results::place_of_sums(a, warp, rows_shift) + input.place_of_sums();
     const Span first_span(pinned(place_of_half(part, warp, 0)),
                           pinned(place_of_half(part, warp, 1)), pinned(place_of_scales(warp)));
@@ -218,13 +233,14 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
     const int next_group = pinned(!closes                       ? group
                                   : group + items < share.items ? group + items
                                                                 : -1);
+    const int finishers = pinned(items << (kWarpsShift - share.team_shift + 3 + rows_shift));
     input.aim(part, share);
     if (group == 0) input.open(first_step);
 
     with_layout<kBricks>(kind, [&]<class Layout>(Layout) {
       multiply_part<typename Input::template Product<Layout>>(
-          input, first_step, turn, first_span, first_sums, first_sums + items * item_sums_bytes,
-          item_sums_bytes, is_first, [&](auto fetch) {
+          input, first_step, turn, first_span, first_sums,
+          first_sums + (items - 1) * item_sums_bytes, item_sums_bytes, is_first, [&](auto fetch) {
             if (next_group == group) return fetch();
             if (kLone) await_previous();
             if (kLone || group > 0) fetch();
@@ -234,7 +250,13 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
     ++added;
     if (next_group == group) continue;
     sync_multipliers();
-    results.write(rows_shift, [&] { return Results::biases(a, group); });
+#pragma unroll 1
+    for (int first = 0;;) {
+      results.write(rows_shift, [&] { return Results::biases(a, group, first + thread_id()); });
+      if (kLone || (first += kWarps * kWarp) >= finishers) break;
+      results.aim(a, Share(a), group, rows_shift, first + thread_id());
+      results.load_residuals();
+    }
     if (next_group < 0) return;
     group = next_group;
     added = 0;
@@ -263,14 +285,14 @@ STRAIT_DEVICE void route_and_copy(const Arguments& a, const Share& share) {
     store_routes(a.router, share.first_row, bid);
 }
 
-// Bricks need more registers, so launches without any have a kernel of their own.
+// Bricks need more registers, so models without any have a kernel of their own.
 template <class Input, bool kBricks>
 __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_constant__ Arguments a) {
   constexpr bool kLone = std::is_same_v<Input, LoneInput>;
   const int warp = warp_id();
   touch_arguments(a, warp);
   Turn::open_barriers(warp);
-  if (kLone && threadIdx.x == kWarps * kWarp) RouteWeights::open();
+  if (kLone && thread_id() == kWarps * kWarp) RouteWeights::open();
   __syncthreads();
   if (a.early) let_next_start();
   if (warp < kWarps) {
@@ -294,18 +316,25 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
 }
 
 template <class Input>
-auto kernel_for(const Arguments& a) {
-  const bool has_bricks = std::ranges::any_of(a.parts, [](const Part& part) {
-    return part.matrix.data != nullptr && part.matrix.row_bytes == 0;
-  });
+auto kernel_for(bool has_bricks) {
   return has_bricks ? short_product_kernel<Input, true> : short_product_kernel<Input, false>;
 }
 
 }  // namespace
 
 void start(const Call& call, const Arguments& a, int shared_bytes) {
-  call.start_on_half(a.rows == 1 ? kernel_for<LoneInput>(a) : kernel_for<SeveralInputs>(a),
-                     a.blocks, kThreads, shared_bytes, a, kIdleWarps);
+  // The code of both kernels would not stay in the instruction cache, so one serves a whole model.
+  // The draft head's narrowed copy is too rare to count.
+  const auto is_bricks = [](Format format) { return format != Format::kFloat && !is_fp8(format); };
+  const bool has_bricks =
+      std::ranges::any_of(a.parts,
+                          [&](const Part& part) { return is_bricks(part.matrix.format); }) ||
+      std::ranges::any_of(call.schedule.plan.weights, [&](const Weight& weight) {
+        return is_bricks(weight.format) && !weight.narrowed_from;
+      });
+  call.start_on_half(
+      a.rows == 1 ? kernel_for<LoneInput>(has_bricks) : kernel_for<SeveralInputs>(has_bricks),
+      a.blocks, kThreads, shared_bytes, a, kIdleWarps);
 }
 
 }  // namespace strait::cuda::short_product

@@ -27,8 +27,8 @@ inline constexpr int kScalesAt = kWarps * 16 * kSpanBytes;
 inline constexpr int kSpanScaleBytes = 2 * 16 * sizeof(float);
 // A row of a warp's input in shared memory. The extra piece spreads the rows over the banks.
 inline constexpr int kStagedRowBytes = kMostSpanColumns * sizeof(Act) + 16;
-// A thread finishes two results, so a group has at most so many pairs of a tile and an input row.
-inline constexpr int kMostResults = 4 * kWarps;
+// A group has at most so many pairs of a tile and an input row. Eight threads finish each.
+inline constexpr int kMostResults = 64;
 
 // What a warp needs for a step. They are listed in shared memory, since registers are short.
 struct alignas(16) Step {
