@@ -28,9 +28,9 @@ class BrickShare {
 
   STRAIT_DEVICE static constexpr BrickOrder order() { return {kCodes, kBits}; }
 
-  STRAIT_DEVICE explicit BrickShare(const std::byte* brick)
-      : record_(reinterpret_cast<const uint8_t*>(brick) + kCodeBytes + quad() * kRecordBytes) {
-    load_runs(reinterpret_cast<const uint32_t*>(brick));
+  STRAIT_DEVICE explicit BrickShare(const std::byte* brick, unsigned lane = lane_id())
+      : record_(reinterpret_cast<const uint8_t*>(brick) + kCodeBytes + lane / 4 * kRecordBytes) {
+    load_runs(reinterpret_cast<const uint32_t*>(brick), lane);
   }
 
   // (value + zero()) * 2^(lift - 133)
@@ -138,15 +138,15 @@ class BrickShare {
   }();
 
   template <int kFirst = 0>
-  STRAIT_DEVICE void load_runs(const uint32_t* brick) {
+  STRAIT_DEVICE void load_runs(const uint32_t* brick, unsigned lane) {
     constexpr int kWords = order().run_of(kFirst);
     struct alignas(4 * kWords) Run {
       uint32_t at[kWords];
     };
-    const Run run = *reinterpret_cast<const Run*>(brick + order().word_at(lane_id(), kFirst));
+    const Run run = *reinterpret_cast<const Run*>(brick + order().word_at(lane, kFirst));
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words_[kFirst + i] = run.at[i];
-    if constexpr (kFirst + kWords < kBits) load_runs<kFirst + kWords>(brick);
+    if constexpr (kFirst + kWords < kBits) load_runs<kFirst + kWords>(brick, lane);
   }
 
   STRAIT_DEVICE static int block_of(unsigned column) {

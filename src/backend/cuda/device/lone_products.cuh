@@ -110,7 +110,8 @@ class LoneBrickProduct : public LoneRow {
     for (int brick = 0; brick < 2; ++brick) {
       // Wide codes leave no registers to load both bricks at once.
       if (Brick::kBits > 5 && brick > 0) __syncwarp();
-      const Brick halves[] = {span.brick<kFormat>(0, brick), span.brick<kFormat>(1, brick)};
+      const Brick halves[] = {span.brick<kFormat>(0, brick, lane_),
+                              span.brick<kFormat>(1, brick, lane_)};
       float products[2][4] = {};
 #pragma unroll
       for (int step = 0; step < 8; ++step) {
@@ -123,14 +124,15 @@ class LoneBrickProduct : public LoneRow {
         scale_steps(halves[half], own_steps(products, half), inputs_[brick], of_block[half]);
         if (Brick::kSharesBlocks && brick == 0) continue;
         const float2 parts = std::exchange(of_block[half], float2{});
-        sums[half].x += parts.x * halves[half].block_scale(32 * quad_lane());
+        sums[half].x += parts.x * halves[half].block_scale(own_column());
         if constexpr (Brick::kHasOffsets)
-          sums[half].y += parts.y * halves[half].block_offset(32 * quad_lane());
+          sums[half].y += parts.y * halves[half].block_offset(own_column());
       }
     }
     // With the input's 2^64, it makes up for the codes' 2^-133.
     constexpr float kOfTiny = 0x1p69F;
-    const float of_codes = kOfTiny / static_cast<float>(1 << Brick::order().lift(2 * quad_lane()));
+    const float of_codes =
+        kOfTiny / static_cast<float>(1 << Brick::order().lift(own_column() / 16));
     const auto total = [&](float2 parts) {
       float sum = parts.x * of_codes;
       if constexpr (Brick::kHasOffsets) sum += parts.y * (kOfTiny / kSumUnit);
@@ -143,13 +145,15 @@ class LoneBrickProduct : public LoneRow {
   // The code that the sums of the input are made with.
   static constexpr float kSumUnit = 128;
 
+  STRAIT_DEVICE unsigned own_column() const { return lane_ % 4 * 32; }
+
   // For one weight row, and the lane's even and odd step. The even step's lift stays in.
-  STRAIT_DEVICE static void scale_steps(const Brick& brick, float2 products, float2 inputs,
-                                        float2& parts) {
+  STRAIT_DEVICE void scale_steps(const Brick& brick, float2 products, float2 inputs,
+                                 float2& parts) const {
     constexpr int kEvenLift = Brick::order().lift(0);
     constexpr float kOfOdd = 1.0F / (1 << (Brick::order().lift(1) - kEvenLift));
     static_assert(!Brick::kHasZero || Brick::order().lift(2) == 0);
-    const unsigned even = 32 * quad_lane();
+    const unsigned even = own_column();
     const unsigned odd = even + 16;
     const float zero = brick.zero(even) / -kSumUnit;
     if constexpr (Brick::kScaleColumns == 16) {
@@ -173,6 +177,7 @@ class LoneBrickProduct : public LoneRow {
     }
   }
 
+  unsigned lane_ = lane_id();  // read once, so that what follows from it leaves the loop of items
   float2 inputs_[2] = {};
 };
 

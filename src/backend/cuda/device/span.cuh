@@ -69,9 +69,10 @@ class Span {
   }
 
   template <Format kFormat>
-  STRAIT_DEVICE BrickShare<kFormat> brick(int half, int index) const {
+  STRAIT_DEVICE BrickShare<kFormat> brick(int half, int index, unsigned lane) const {
     return BrickShare<kFormat>(
-        pointer_to<std::byte>((half == 0 ? upper_ : lower_) + index * BrickShare<kFormat>::kBytes));
+        pointer_to<std::byte>((half == 0 ? upper_ : lower_) + index * BrickShare<kFormat>::kBytes),
+        lane);
   }
 
  private:

@@ -86,7 +86,8 @@ class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
 #pragma unroll
     for (int brick = 0; brick < 2; ++brick) {
       if (brick > 0) __syncwarp();  // there are no registers to load both bricks at once
-      const Brick halves[] = {span.brick<kFormat>(0, brick), span.brick<kFormat>(1, brick)};
+      const Brick halves[] = {span.brick<kFormat>(0, brick, lane_),
+                              span.brick<kFormat>(1, brick, lane_)};
 #pragma unroll
       for (int column = 0; column < Bricks::kColumns; column += Brick::kScaleColumns) {
         float products[4] = {};
@@ -109,6 +110,9 @@ class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
     }
     return {sums[0], sums[1], sums[2], sums[3]};
   }
+
+ private:
+  unsigned lane_ = lane_id();
 };
 
 template <class T, int kPlanes>

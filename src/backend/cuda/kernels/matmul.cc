@@ -76,7 +76,7 @@ class Launcher {
   void finish() {
     // A product leaves the others only if that is worth a launch.
     const int multiprocessors = call_.gpu.multiprocessors;
-    int least_tiles = count_ > 1 ? 4 * multiprocessors : multiprocessors / 2;
+    const int least_tiles = count_ > 1 ? 4 * multiprocessors : multiprocessors / 2;
     int left = 0;
     for (const Product& product : std::span(direct_).first(count_)) {
       if (square_tiles(product, rows_) >= least_tiles) {

@@ -33,7 +33,7 @@ int64_t bytes_of(const Part& part) {
 // A short product takes half of each multiprocessor, and leaves the other half for the next kernel
 // to start in. A long one takes both, so that one block streams while the other is between groups.
 int places_for(const Gpu& gpu, const Part& part, int jobs = 1) {
-  int64_t kLongBytes = 28 << 20;
+  constexpr int64_t kLongBytes = 28 << 20;
   return (jobs * bytes_of(part) >= kLongBytes ? 2 : 1) * gpu.multiprocessors;
 }
 
@@ -45,9 +45,9 @@ int blocks_for(const Part& part, int places) {
 }
 
 // Gives the parts blocks, so that the most bytes that one block reads are few.
-void share_blocks(const Gpu& gpu, std::span<Part> parts) {
+void share_blocks(const Gpu& gpu, std::span<Part> parts, bool leaves_half) {
   Part& largest = *std::ranges::max_element(parts, {}, bytes_of);
-  int places = places_for(gpu, largest);
+  int places = leaves_half ? gpu.multiprocessors : places_for(gpu, largest);
   int64_t bytes = 0;
   for (const Part& part : parts) bytes += bytes_of(part);
   const int64_t each = std::max<int64_t>(bytes / places, 1);
@@ -113,12 +113,13 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
     part.stages = std::clamp((room - beside) / part.stage_bytes, 1, kMostStages);
     // About 40 KB on their way to each multiprocessor leave other loads quick; see copy_weights().
     const Part& usual = a.added_parts > 1 ? parts.back() : part;
-    int quiet_bytes = (40 << 10) * gpu.multiprocessors / std::min(a.blocks, gpu.multiprocessors);
+    const int quiet_bytes =
+        (40 << 10) * gpu.multiprocessors / std::min(a.blocks, gpu.multiprocessors);
     const int item_bytes = kWarps * 2 * usual.half_bytes;
     part.lead = std::clamp<int>(2 * quiet_bytes / item_bytes, 1, part.stages);
-    part.early_lead = a.routes == Routes::kNew
-                          ? part.lead
-                          : std::clamp<int>(quiet_bytes / item_bytes, 1, part.lead);
+    part.early_lead = std::clamp<int>(quiet_bytes / item_bytes, 1, part.lead);
+    // Experts that are only just chosen have no early copies, and their first item is awaited.
+    if (a.routes == Routes::kNew) part.early_lead = part.lead = std::min<int>(2, part.stages);
     a.staging_at = std::max(a.staging_at, part.stages * part.stage_bytes);
   }
   a.steps_at = a.staging_at + a.staging_bytes();
@@ -181,7 +182,9 @@ void matvec(const Call& call) {
     a.biases[count] = call.weight(segment.bias);
     a.parts[count++] = part;
   }
-  share_blocks(call.gpu, std::span(a.parts, count));
+  // A mixer of several rows gains more from a head start than its projection loses by leaving room.
+  const bool feeds_mixer = !a.residual && !a.hidden && !a.logits;
+  share_blocks(call.gpu, std::span(a.parts, count), feeds_mixer && a.rows > 1);
   start_parts(call, a, count, 1);
 }
 
