@@ -20,6 +20,8 @@ struct Policy {
   // is half as many, since attention takes as long there as a row's products.
   int rows_beside_replies = INT32_MAX;
   int halving_context = INT32_MAX;
+  // So many waiting prompts double those rows: most users then wait for a first token.
+  int crowd = INT32_MAX;
 
   int draft_passes = 0;        // the most that a step runs
   op::RareTokens rare_tokens;  // which those draft only where replies have them

@@ -55,14 +55,17 @@ const Step* Scheduler::plan() {
 
 int Scheduler::rows_beside_replies() const {
   int context = 0;
+  int prompts = waiting_.size();
   for (const Job* job : running_) {
-    if (!job->replying()) context = std::max(context, job->holding.length);
+    if (job->replying()) continue;
+    context = std::max(context, job->holding.length);
+    ++prompts;
   }
   // Powers of two fill a GPU's last wave of blocks. The first halving waits until attention adds an
   // eighth, and after the third a step would only wait for the weights.
   const double slowdown =
       std::min(0.875 + static_cast<double>(context) / policy_.halving_context, 8.0);
-  return policy_.rows_beside_replies /
+  return policy_.rows_beside_replies * (prompts >= policy_.crowd ? 2 : 1) /
          static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::ceil(slowdown))));
 }
 

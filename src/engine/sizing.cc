@@ -35,6 +35,9 @@ constexpr int kMostStates = 256;
 constexpr int kLookupMatch = 4;
 constexpr int kLookupMatchBesideHead = 12;
 
+// Only a GPU is faster in steps of more rows than keep streams flowing.
+constexpr int kCrowd = 8;
+
 struct DeviceSizes {
   int rows;                 // enough to keep the matrix units busy
   int rows_beside_replies;  // few enough to keep streams flowing
@@ -286,6 +289,7 @@ Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
                 .costs = estimate_costs(schedule)};
   if (options.max_num_batched_tokens == 0) {
     policy.rows_beside_replies = sizes_of(schedule.options.device).rows_beside_replies;
+    if (schedule.options.device == Device::kCuda) policy.crowd = kCrowd;
     if (const StepCosts::Pass& model = policy.costs.model; model.attended_token > 0)
       policy.halving_context = static_cast<int>(std::ceil(model.products / model.attended_token));
   }

@@ -84,6 +84,16 @@ TEST(Scheduler, APromptGetsFewerRowsBesideRepliesAsItsContextGrows) {
   EXPECT_THAT(rows_of_sequences(engine.steps()[25]), ElementsAre(1, 3));
 }
 
+TEST(Scheduler, ACrowdOfPromptsGetsTwiceTheRowsBesideReplies) {
+  SimulatedEngine engine(kLimits, {.recurrent = true, .rows_beside_replies = 10, .crowd = 2}, 1);
+  engine.add({.prompt = text(5), .max_tokens = 40});
+  engine.step();
+  for (const int length : {20, 30}) engine.add({.prompt = text(length), .max_tokens = 1});
+  for (int i = 0; i < 2; ++i) engine.step();
+  EXPECT_THAT(rows_of_sequences(engine.steps()[1]), ElementsAre(1, 20));
+  EXPECT_THAT(rows_of_sequences(engine.steps()[2]), ElementsAre(1, 10));
+}
+
 TEST(Scheduler, PromptsOfLikeLengthGoOneAfterAnother) {
   SimulatedEngine engine(kLimits, kHybrid, 1);
   for (const int length : {60, 50}) engine.add({.prompt = text(length), .max_tokens = 1});
