@@ -3,8 +3,9 @@
 //
 // Let D[r][j] be the decay from after row j to after row r, g[r] that from the start, and a and b
 // the factors that normalise k and q. Row j adds k[j] w[j]' to the state S, where
-//   w[r]   = a[r] beta[r] (v[r] - a[r] (g[r] S'k[r] + sum over j < r of D[r][j] (k[r] . k[j])
-//   w[j])) out[r] = b[r] (g[r] S'q[r] + sum over j <= r of D[r][j] (q[r] . k[j]) w[j])
+//   old[r] = a[r] (g[r] S'k[r] + sum over j < r of D[r][j] (k[r] . k[j]) w[j])
+//   w[r]   = a[r] beta[r] (v[r] - old[r])
+//   out[r] = b[r] (g[r] S'q[r] + sum over j <= r of D[r][j] (q[r] . k[j]) w[j])
 // Unnormalised, k and q are exact in BF16. S and w are rounded to it as operands, and S stays f32.
 
 namespace strait::cpu::HWY_NAMESPACE {

@@ -9,7 +9,8 @@ namespace strait::cpu {
 
 // Runs numbered tasks on the calling thread and its helpers. Each thread starts on a contiguous
 // share, which keeps its reads sequential, and then steals from the ends of the others' shares.
-// A run waits for tasks and never for threads, so one that has no core holds nobody up.
+// A run waits for tasks and never for threads, so one that has taken none holds nobody up. One that
+// loses its core after a take still holds those tasks, up to half of its share.
 class Pool {
  public:
   explicit Pool(int threads);

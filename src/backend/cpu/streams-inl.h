@@ -9,7 +9,7 @@ using Streams = std::array<const std::byte*, kPanelStrips>;
 
 // Prefetches both strips side by side, however the arithmetic goes through them. Each has its own
 // instructions: one that went from strip to strip would train the processor's stride prefetcher to
-// fetch a third, which costs a third of the bandwidth on Zen 5.
+// fetch past them, which costs a third to a half of the bandwidth on Zen 5.
 template <int kBytes>
 class StreamPrefetcher {
  public:
