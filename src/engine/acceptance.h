@@ -10,7 +10,7 @@ class Acceptance {
   }
 
   // Old rounds fade with every step. So a reply that has stopped drafting tries again now and then,
-  // seldom enough that the tries cost under 2.5% if they all fail.
+  // seldom enough that the tries cost under 2% if they all fail.
   void note_step(int drafts, int accepted) {
     accepted_ = accepted_ * kKept + accepted;
     rejected_ = rejected_ * kKept + (accepted < drafts ? 1 : 0);
@@ -19,7 +19,7 @@ class Acceptance {
  private:
   static constexpr double kHoped = 1.5;
   static constexpr double kFeared = 0.5;
-  static constexpr double kKept = 63.0 / 64;
+  static constexpr double kKept = 95.0 / 96;
 
   double accepted_ = 0;
   double rejected_ = 0;

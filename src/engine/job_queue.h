@@ -15,6 +15,7 @@ namespace strait {
 class JobQueue {
  public:
   int size() const { return static_cast<int>(ready_.size() + following_.size()); }
+  int ready() const { return static_cast<int>(ready_.size()); }
   Job* front() const { return ready_.empty() ? nullptr : ready_.begin()->second; }
 
   void push(Job& job) { ready_.emplace(job.urgency(), &job); }

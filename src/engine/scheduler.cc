@@ -55,7 +55,7 @@ const Step* Scheduler::plan() {
 
 int Scheduler::rows_beside_replies() const {
   int context = 0;
-  int prompts = waiting_.size();
+  int prompts = waiting_.ready();
   for (const Job* job : running_) {
     if (job->replying()) continue;
     context = std::max(context, job->holding.length);

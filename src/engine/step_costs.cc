@@ -58,9 +58,15 @@ class Estimator {
 
   void add(const op::DeltaRule& delta) {
     const Value& state = plan_.values[delta.state];
-    pass_.sequence += reading(2 * state.row_bytes());
-    // A draft's row comes twice: it is replayed once it is accepted.
-    pass_.row += 2 * 6.0 * static_cast<double>(state.width) / rates_.vector_flops;
+    const double transfer = reading(state.row_bytes());
+    const double update = 6.0 * static_cast<double>(state.width) / rates_.vector_flops;
+    if (on_cpu_) {
+      pass_.sequence += 2 * transfer;
+      pass_.row += 2 * update;  // a draft's row is replayed once it is accepted
+    } else {
+      pass_.sequence += transfer;
+      pass_.row += update + transfer / (kPendingRows + 1);  // it is written when the list is full
+    }
   }
 
   void add(const op::Attend& attend) {

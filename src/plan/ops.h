@@ -259,7 +259,8 @@ struct DeltaShape {
 //   S = exp(g) S;  S += k (beta (v - S'k))';  out = S'q / sqrt(key_size)
 // `state` holds S as of SlotProgress::folded. The rows from there on are pending, at most
 // kPendingRows of them: drafts, and any others that a back end has put off. Each is kept as the k,
-// the beta (v - S'k) and the exp(g) of its update, by value head and then by row.
+// the beta (v - S'k) and the exp(g) of its update, by value head and then by row. A back end
+// may move the length of k from the one to the other.
 // On long sequences a kernel may feed matrix units with operands in the model dtype.
 struct DeltaRule {
   ValueId qkv;

@@ -122,7 +122,7 @@ double speed_up(const ModelConfig& config, Device device, int replies, int lie_p
   const Policy policy = choose_policy(schedule, options);
   SimulatedEngine engine(schedule.options.limits, policy, 2);
   engine.set_lie_period(lie_period);
-  const int tokens = replies == 1 ? 400 : 40;
+  const int tokens = replies < 256 ? 400 : 40;
   for (int i = 0; i < replies; ++i) engine.add({.prompt = text(2, i), .max_tokens = tokens});
   run_until_idle(EngineView(engine));
   double seconds = 0;
@@ -131,7 +131,10 @@ double speed_up(const ModelConfig& config, Device device, int replies, int lie_p
     seconds += policy.costs.model.seconds(shape.sequences(), shape.outputs, 0) +
                shape.draft_passes * policy.costs.draft.seconds(shape.drafting, shape.drafting, 0);
   }
-  return tokens * policy.costs.model.seconds(replies, replies, 0) / seconds;
+  const Schedule plain =
+      fit_schedule(record_model(config, nullptr, DType::kBF16, 0), config.context, device,
+                   {.max_model_len = 512, .max_num_seqs = replies});
+  return tokens * estimate_costs(plain).model.seconds(replies, replies, 0) / seconds;
 }
 
 TEST(Speculation, TheDepthFollowsAcceptanceAndLoad) {
@@ -139,6 +142,7 @@ TEST(Speculation, TheDepthFollowsAcceptanceAndLoad) {
     for (const ModelConfig& config : {models::qwen3_6_35b_a3b(), models::qwen3_6_27b()}) {
       SCOPED_TRACE(config.architecture + (device == Device::kCpu ? " on the CPU" : " on CUDA"));
       EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/1), 0.97);
+      EXPECT_GT(speed_up(config, device, 16, /*lie_period=*/1), 0.97);
       EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/5), 1.2);
     }
   }

@@ -46,6 +46,7 @@ TEST_P(LongPrompts, MatchTheReference) {
   CheckedRun run(record(0), device(), {.rows = 600, .context = 1024, .pages = 16});
   run.step({{.rows = 530}});
   run.step({{.rows = 400}});
+  run.step({{.rows = 40}});
   run.step({{.rows = 3}});
   run.expect_same_when_replayed();
 }

@@ -396,6 +396,10 @@ std::vector<TestModel> each_format() {
   }
   for (const Format format : {Format::kQ2K, Format::kIq4Nl, Format::kNvfp4})
     all.push_back(tall(format));
+  // Its columns are shared unevenly among the blocks of a cluster.
+  ModelConfig wide = config_in_multiples(256);
+  wide.hidden_size = 19 * 256;
+  all.push_back(on_gpu_only(quantised("q4_k_wide", wide, Format::kQ4K)));
   all.push_back(on_cpu_only(quantised("fp8_odd", odd_config(), Format::kFp8)));
   all.push_back(on_cpu_only(quantised("fp8_block_odd", odd_config(), Format::kFp8Block)));
   return all;
@@ -422,7 +426,9 @@ std::vector<TestModel> wide_fp8() {
     return on_gpu_only(
         w8a8(quantised(std::move(name), one_layer(with_few_heads(config)), Format::kFp8Block)));
   };
-  return {model("gated", 256, 35 * 128), model("plain", 33 * 128, 128)};
+  // A step of few rows leaves the last four of 136 tiles to clusters.
+  return {model("gated", 256, 35 * 128), model("plain", 33 * 128, 128),
+          model("27b_ffn", 512, 17408)};
 }
 
 std::vector<TestModel> flash_formats() {

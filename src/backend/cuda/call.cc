@@ -111,7 +111,7 @@ NormView Call::norm(const op::NormWeight& norm) const {
 
 bool Call::may_let_next_start_early() const {
   const std::string_view next = &launch != &program.launches.back() ? (&launch)[1].kernel : "";
-  // A gdn_convolve that is left out has a matmul after it.
+  // A gdn_convolve that is left out has a matmul after it, or a kernel that waits at once.
   constexpr auto kPatient = std::to_array<std::string_view>(
       {"matvec", "experts_up_matvec", "matmul", "matmul_fp8", "gdn_step", "gdn_convolve"});
   return std::ranges::find(kPatient, next) != kPatient.end();

@@ -74,8 +74,8 @@ STRAIT_DEVICE void let_next_start() {
 }
 
 // Every kernel calls this before it reads its predecessor's results or writes anything. The next
-// kernel may start only then, so at most two run together, and before the call a kernel may read
-// weights, the step's tables and the cache of earlier steps.
+// kernel may start then, or sooner by Call::may_let_next_start_early(). Before the call a kernel
+// may read weights, the step's tables and the cache of earlier steps.
 STRAIT_DEVICE void await_previous() {
   wait_for_previous();
   let_next_start();

@@ -39,7 +39,7 @@ struct BrickLayout {
       }
     }
 
-    STRAIT_DEVICE void advance(const WeightView&, int chunks) { next_ += chunks * kHalfBytes; }
+    STRAIT_DEVICE void advance(const WeightView&) { next_ += kHalfBytes; }
 
    private:
     STRAIT_DEVICE static int in_half() { return lane_id() % 16 * 16; }

@@ -35,9 +35,9 @@ struct Fp8Layout {
       if (lane_id() < kScaleLanes) copy(stage + kScalesAt + 16 * lane_id(), scales_, true);
     }
 
-    STRAIT_DEVICE void advance(const WeightView& matrix, int chunks) {
-      codes_.advance(matrix, chunks);
-      scales_ += int64_t{4} * chunks * matrix.padded_rows;
+    STRAIT_DEVICE void advance(const WeightView& matrix) {
+      codes_.advance(matrix);
+      scales_ += int64_t{4} * matrix.padded_rows;
     }
 
    private:

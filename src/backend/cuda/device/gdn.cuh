@@ -94,9 +94,8 @@ struct DeltaState {
     return decays[slot][head * kPendingRows + row];
   }
 
-  // Where a value head's q, k and v start among the channels.
+  // Where a value head's q and v start among the channels.
   STRAIT_DEVICE int q_at(int head) const { return shape.key_head_of(head) * shape.key_size; }
-  STRAIT_DEVICE int k_at(int head) const { return shape.keys() + q_at(head); }
   STRAIT_DEVICE int v_at(int head) const { return 2 * shape.keys() + head * shape.value_size; }
 };
 

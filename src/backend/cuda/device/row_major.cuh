@@ -56,9 +56,9 @@ struct RowMajor {
       }
     }
 
-    STRAIT_DEVICE void advance(const WeightView&, int chunks) {
-      byte_ += chunks * kPanels * kPanelRowBytes;
-      upper_ += chunks * kPanels * kPanelRowBytes;
+    STRAIT_DEVICE void advance(const WeightView&) {
+      byte_ += kPanels * kPanelRowBytes;
+      upper_ += kPanels * kPanelRowBytes;
     }
 
    private:

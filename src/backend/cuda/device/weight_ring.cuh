@@ -199,8 +199,9 @@ class Copier {
   uint32_t to_next_scales_;
 };
 
-// It asks for few items at a time: with more than 32 KB on their way to each multiprocessor, every
-// load of the card queues up behind them. learn_experts() gives lane j the expert of choice j.
+// It asks for few items at a time: with more than about 40 KB on their way to each multiprocessor,
+// every load of the card queues up behind them. learn_experts() gives lane j the expert of choice
+// j.
 template <class LearnExperts>
 STRAIT_DEVICE void copy_weights(const Arguments& a, const Share& share,
                                 LearnExperts learn_experts) {

@@ -203,7 +203,7 @@ class State {
     decay_ = __shfl_sync(kAllLanes, decay_, 0);
   }
 
-  // Replaces the new rows' values with their results. The products round S and the pending deltas
+  // Replaces the new rows' values with their results. The products cut S and the pending deltas
   // to 11 bits, three more than the keys have; what is stored keeps all.
   STRAIT_DEVICE void take_in() {
     // Each has the sums of the quad's key and then those of its query.
