@@ -400,6 +400,11 @@ std::vector<TestModel> each_format() {
   ModelConfig wide = config_in_multiples(256);
   wide.hidden_size = 19 * 256;
   all.push_back(on_gpu_only(quantised("q4_k_wide", wide, Format::kQ4K)));
+  // In most steps of many rows, there are fewer routes than experts.
+  for (const Format format : {Format::kQ4K, Format::kNvfp4}) {
+    const ModelConfig sparse = with_experts(config_in_multiples(256), 72, 3);
+    all.push_back(on_gpu_only(quantised(std::string(name_of(format)) + "_sparse", sparse, format)));
+  }
   all.push_back(on_cpu_only(quantised("fp8_odd", odd_config(), Format::kFp8)));
   all.push_back(on_cpu_only(quantised("fp8_block_odd", odd_config(), Format::kFp8Block)));
   return all;

@@ -27,19 +27,27 @@ class Launcher {
   template <class ExpertOp>
   void add_experts(const ExpertOp& op, bool gated) {
     const WeightView matrix = call_.weight(op.matrix);
-    const int chosen = call_.value<int32_t>(op.experts).width;
+    const Rows<int32_t> experts = call_.value<int32_t>(op.experts);
+    const int chosen = experts.width;
     const auto inputs = static_cast<int>(call_.schedule.plan.values[op.x].width / matrix.columns);
     const Result out = Result::of(call_, op.out);
     rows_ = call_.rows(op.x);
-    add({.matrix = matrix,
-         .width = gated ? matrix.rows / 2 : matrix.rows,
-         .gated = gated,
-         .routed = true,
-         .x = by_route(call_.bytes(op.x), inputs),
-         .x_scales = by_route(call_.value<float>(op.x_scales), inputs),
-         .routes_a_row = chosen / inputs,
-         .out = {by_route(out.plain, chosen), by_route(out.codes, chosen),
-                 by_route(out.scales, chosen)}});
+    const Product product{.matrix = matrix,
+                          .width = gated ? matrix.rows / 2 : matrix.rows,
+                          .gated = gated,
+                          .routed = true,
+                          .x = by_route(call_.bytes(op.x), inputs),
+                          .x_scales = by_route(call_.value<float>(op.x_scales), inputs),
+                          .routes_a_row = chosen / inputs,
+                          .out = {by_route(out.plain, chosen), by_route(out.codes, chosen),
+                                  by_route(out.scales, chosen)}};
+    // Bricks are read three times as fast for one row as they are decoded for many.
+    const int groups = matrix.padded_rows / matrix.rows;
+    if (matrix.row_bytes == 0 && 2 * rows_ * chosen <= 3 * groups) {
+      routes_matvec(call_, product, experts, rows_);
+    } else {
+      add(product);
+    }
   }
 
   void add_project(const op::Project& project) {

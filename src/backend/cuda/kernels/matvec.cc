@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backend/cuda/kernels/kernels.h"
+#include "backend/cuda/kernels/products.h"
 #include "backend/cuda/kernels/short_product.h"
 #include "plan/cuda_packing.h"
 
@@ -149,6 +150,14 @@ void start_parts(const Call& call, Arguments& a, int count, int jobs) {
   start(call, a, shared_bytes);
 }
 
+// Each route has its own blocks.
+void start_routes(const Call& call, Arguments& a, int routes) {
+  Part& part = a.parts[0];
+  part.routed = true;
+  part.blocks = blocks_for(part, places_for(call.gpu, part, routes) / routes);
+  start_parts(call, a, 1, routes);
+}
+
 }  // namespace
 
 void matvec(const Call& call) {
@@ -199,11 +208,22 @@ void experts_up_matvec(const Call& call) {
               .hidden = {call.value(up.out).data, width, width},  // its rows have no gaps
               .router = Router::of(call, call.op<op::Route>()),
               .parts = {part_of(matrix, call.value(up.x), width)}};
-  Part& part = a.parts[0];
-  const int jobs = call.rows(up.x) * a.jobs_a_row;
-  part.routed = true;
-  part.blocks = blocks_for(part, places_for(call.gpu, part, jobs) / jobs);
-  start_parts(call, a, 1, jobs);
+  start_routes(call, a, call.rows(up.x) * a.jobs_a_row);
+}
+
+void routes_matvec(const Call& call, const Product& product, Rows<int32_t> experts, int rows) {
+  constexpr int kSize = sizeof(Act);
+  const Rows<Act> x{reinterpret_cast<Act*>(product.x.data), product.x.stride / kSize,
+                    product.x.width / kSize};
+  Arguments a{.added_parts = 1,
+              .jobs_a_row = product.routes_a_row,
+              .rows = 1,
+              .routes = Routes::kChosen,
+              .header = call.step.header,
+              .router = {.experts = experts},
+              .parts = {part_of(product.matrix, x, product.gated ? product.width : 0)}};
+  (product.gated ? a.hidden : a.out) = product.out.plain;
+  start_routes(call, a, rows * experts.width);
 }
 
 // The shared expert's down projection and those of the chosen ones, their weighted sum and the

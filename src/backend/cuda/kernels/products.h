@@ -29,6 +29,9 @@ inline constexpr int kMostProducts = kCudaMaxSegments + 1;
 void direct_matmul(const Call& call, std::span<const Product> products, int rows);
 void decoding_matmul(const Call& call, const Product& product, int rows);
 
+// For quantised experts that seldom have two rows: each route is a product of its own.
+void routes_matvec(const Call& call, const Product& product, Rows<int32_t> experts, int rows);
+
 // For some of the first's products, and quicker where they have many tiles. Others have none.
 int square_tiles(const Product& product, int rows);
 void square_matmul(const Call& call, const Product& product, int rows);

@@ -264,15 +264,26 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
   }
 }
 
+// A graph's spare rows have no routes, and take the first expert.
+STRAIT_DEVICE int chosen_expert(const Arguments& a, int route) {
+  const Rows<int32_t>& experts = a.router.experts;
+  const int row = quotient(route, experts.width);
+  wait_for_previous();
+  return row < a.header->rows ? __ldcg(experts[row] + route - row * experts.width) : 0;
+}
+
 // The warp that copies. Every block routes for itself, which is quicker than a kernel in between.
+template <bool kMayBeChosen>
 STRAIT_DEVICE void route_and_copy(const Arguments& a, const Share& share) {
   const Act* logits = pinned(a.router.logits[share.first_row]);
   const int experts = pinned(a.router.logits.width);
   const int chosen = pinned(a.router.experts.width);
   const bool are_new = pinned(a.routes == Routes::kNew);
+  const bool are_chosen = kMayBeChosen && pinned(a.routes == Routes::kChosen);
   uint32_t bid = 0;
-  copy_weights(a, share, [&] {
-  // A round on whatever the memory holds brings the code into the cache before the wait.
+  copy_weights(a, share, [&]() -> int {
+    if (are_chosen) return chosen_expert(a, share.job);
+    // A round on whatever the memory holds brings the code into the cache before the wait.
 #pragma unroll 1
     for (int rounds = pinned(are_new ? 2 : 1); rounds > 0; --rounds) {
       if (are_new && rounds == 1) wait_for_previous();
@@ -306,7 +317,7 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
     }
 #endif
     if constexpr (kLone) {
-      route_and_copy(a, share);
+      route_and_copy<kBricks>(a, share);
     } else {
       copy_weights(a, share, [] { return 0; });
     }

@@ -63,8 +63,9 @@ struct alignas(64) Part {
   STRAIT_PORTABLE int steps() const { return ((spans - 1) >> team_shift) + 1; }
 };
 
-// Whether the router's logits come from the kernel before, or are older.
-enum class Routes : uint8_t { kNone, kNew, kOld };
+// Whether the router's logits come from the kernel before, or are older, or a kernel has already
+// chosen the experts from them.
+enum class Routes : uint8_t { kNone, kNew, kOld, kChosen };
 
 // Either each part has its own blocks, or they go through all parts and add them up; only the last
 // then needs the kernel before. In a product with experts, the blocks are shared out among *jobs*:
@@ -82,6 +83,7 @@ struct Arguments {
   bool early;  // see Call::may_let_next_start_early()
   Routes routes;
   const StepTables::Output* selection;  // or null to take the rows in order
+  const StepTables::Header* header;     // with Routes::kChosen
   NormView norm;
   Rows<Act> normed;
   Rows<Act> hidden;    // of a SwiGlu on the gated tiles
