@@ -87,6 +87,7 @@ void send_pieces(const Gpu& gpu, const Schedule& schedule, const TensorSource* s
 // here.
 std::vector<uint8_t> find_square_scales(Gpu& gpu, const Schedule& schedule) {
   std::vector<uint8_t> same;
+  same.reserve(schedule.plan.weights.size());
   for (const Weight& weight : schedule.plan.weights)
     same.push_back(is_fp8(weight.format) && !weight.on_host ? 1 : 0);
   const DeviceMemory memory = allocate_device(std::ssize(same));

@@ -19,6 +19,15 @@ STRAIT_DEVICE void sync_multipliers() {
   asm volatile("bar.sync 1, %0;" ::"n"(kWarps * kWarp) : "memory");
 }
 
+// __ldca(), which clang lacks for this type.
+STRAIT_DEVICE uint4 load_cached(const Act* piece) {
+  uint4 bits;
+  asm volatile("ld.global.ca.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(piece));
+  return bits;
+}
+
 // Each warp gives a term, and gets all eight.
 STRAIT_DEVICE Piece terms_of_warps(float term, int warp) {
   __shared__ alignas(16) Piece terms;
@@ -195,8 +204,7 @@ class SeveralInputs {
       uint4 pieces[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (at + i * step < width)
-          pieces[i] = __ldca(reinterpret_cast<const uint4*>(row + at + i * step));
+        if (at + i * step < width) pieces[i] = load_cached(row + at + i * step);
       }
 #pragma unroll
       for (const uint4& piece : pieces) squares += Piece(piece).sum_of_squares();

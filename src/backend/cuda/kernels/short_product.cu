@@ -253,7 +253,8 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
 #pragma unroll 1
     for (int first = 0;;) {
       results.write(rows_shift, [&] { return Results::biases(a, group, first + thread_id()); });
-      if (kLone || (first += kWarps * kWarp) >= finishers) break;
+      first += kWarps * kWarp;
+      if (kLone || first >= finishers) break;
       results.aim(a, Share(a), group, rows_shift, first + thread_id());
       results.load_residuals();
     }
