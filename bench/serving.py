@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 from serving_client import Json, Server, start_server
 from serving_model import CORPUS, make_model_folder
+from serving_speculation import compare_speculation
 
-PARTS = ["throughput", "turn", "gaps", "tokenize", "soak"]
+PARTS = ["throughput", "turn", "gaps", "tokenize", "soak", "speculation"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 ENDLESS: Json = {"prompt": "Once", "ignore_eos": True, "stream": True}
@@ -279,6 +280,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--output-len", type=int, default=128)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--interleave", action="store_true", help="the two servers of `speculation` take turns"
+    )
     parser.add_argument("--turn-tokens", type=int, default=20_000)
     parser.add_argument("--long-tokens", type=int, default=100_000, help="of the prompt in `gaps`")
     parser.add_argument("--tokenize-tokens", type=int, default=100_000)
@@ -295,12 +299,18 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as scratch:
-        if options.model.endswith(".json"):
+        dummy = options.model.endswith(".json")
+        if dummy:
             make_model_folder(Path(options.model), options.tokenizer, Path(scratch, "model"))
             options.model = f"{scratch}/model"
-            # Whether a random model accepts its drafts says nothing.
-            options.flags += ["--load-format", "dummy", "--no-speculative"]
+            options.flags += ["--load-format", "dummy"]
         command = [options.strait, "serve", options.model, *options.flags]
+        if "speculation" in options.parts:
+            compare_speculation(command, options, Path(scratch))
+        if set(options.parts) == {"speculation"}:
+            return
+        if dummy:  # whether a random model accepts its drafts says nothing
+            command.append("--no-speculative")
         with start_server(command, Path(scratch, "log")) as server:
             rates = asyncio.run(measure(server, options))
         # Only now, since a server keeps most of a GPU's memory.

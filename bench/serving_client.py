@@ -45,10 +45,15 @@ class Server:
             raise SystemExit(f"{path} gave {status}: {text.decode()}")
         return text, time.perf_counter() - start
 
-    async def requests_in_engine(self) -> int:
+    async def metrics(self) -> dict[str, float]:
+        """By name, less its prefix. Of a metric with several series, the last."""
         text, _ = await self.fetch("/metrics")
-        counts = re.findall(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)", text, re.M)
-        return sum(int(float(count)) for count in counts)
+        series = re.findall(r"^vllm:(\w+)\{.*\} (\S+)", text.decode(), re.M)
+        return {name: float(value) for name, value in series}
+
+    async def requests_in_engine(self) -> int:
+        metrics = await self.metrics()
+        return int(metrics["num_requests_running"] + metrics["num_requests_waiting"])
 
     def resident_mib(self) -> float:
         status = Path(f"/proc/{self.pid}/status").read_text()
