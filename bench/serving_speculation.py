@@ -12,8 +12,7 @@ from typing import NamedTuple
 from serving_client import Server, start_server
 
 FLAGS = {"default": [], "plain": ["--no-speculative"]}
-# Greedy replies of dummy weights loop, and prompt lookup would win on them. With no `top_k` the
-# noise would decide every draw, and the head, which shares the noise, would always be right.
+# Sampled, so that no reply settles into a loop that prompt lookup would win on.
 SAMPLING = {"temperature": 1, "top_k": 20}
 WARM_UP_TOKENS = 32
 

@@ -9,8 +9,7 @@ class Acceptance {
     return (accepted_ + kHoped) / (accepted_ + rejected_ + kHoped + kFeared);
   }
 
-  // Old rounds fade with every step. So a reply that has stopped drafting tries again now and then,
-  // seldom enough that the tries cost under 2% if they all fail.
+  // Old rounds fade with every step. So a reply that has stopped drafting tries again now and then.
   void note_step(int drafts, int accepted) {
     accepted_ = accepted_ * kKept + accepted;
     rejected_ = rejected_ * kKept + (accepted < drafts ? 1 : 0);

@@ -72,31 +72,34 @@ bool Scheduler::needs_rare_tokens(const Batch& batch) const {
 }
 
 // Goes one draft deeper at a time, with the replies whose chance is worth a row, for as long as
-// that raises the step's tokens a second.
+// that raises the step's tokens a second and their budgets last.
 void Scheduler::choose_depths(Batch& batch) const {
   const StepCosts& costs = policy_.costs;
   const StepCosts::Pass& pass =
       step_.drafts_rare_tokens ? costs.draft_with_rare_tokens : costs.draft;
   const auto replies = static_cast<int>(batch.shares.size());
   int64_t cached = 0;
-  for (const Share& share : batch.shares) cached += share.position;
+  double mean_budget = 0;  // on which a reply with a run of bad luck can draw
+  for (const Share& share : batch.shares) {
+    cached += share.position;
+    mean_budget += share.job->drafting.budget.for_a_round() / replies;
+  }
   const auto context = static_cast<int>(cached / replies);
   const auto checking = [&](int rows) { return costs.model.seconds(replies, rows, context); };
   const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
 
-  constexpr double kRepliesOfAWait = 64;  // whose tokens take the host as long again
-  const double wait = costs.wait * (1 + replies / kRepliesOfAWait);
-
   int rows = replies;
   double tokens = replies;
   double seconds = checking(rows);
+  const double plain_rate = tokens / seconds;
   for (int depth = 0; depth < limits_.drafts; ++depth) {
     for (const bool looked_up : {true, false}) {
       const double least_chance =
           tokens / seconds * (checking(rows + replies) - checking(rows)) / replies;
       const auto goes_on = [&](const Share& share) {
         return share.looked_up == looked_up && share.wanted_drafts == depth &&
-               share.most_drafts > depth && share.chance > least_chance;
+               share.most_drafts > depth && share.chance > least_chance &&
+               share.stake < std::max(share.job->drafting.budget.for_a_round(), mean_budget);
       };
       int count = 0;
       double gain = 0;
@@ -106,7 +109,7 @@ void Scheduler::choose_depths(Batch& batch) const {
         gain += share.chance;
       }
       const double drafting = !looked_up   ? pass.seconds(count, count, context)
-                              : depth == 0 ? wait
+                              : depth == 0 ? costs.waiting(replies)
                                            : 0;
       const double cost = checking(rows + count) - checking(rows) + drafting;
       if (gain * seconds <= tokens * cost) continue;
@@ -114,8 +117,12 @@ void Scheduler::choose_depths(Batch& batch) const {
       rows += count;
       tokens += gain;
       seconds += cost;
+      const double price_of_a_second = plain_rate / count;
       for (Share& share : batch.shares) {
         if (!goes_on(share) || count-- <= 0) continue;
+        // A lookup behind a step in flight leads only to a wait.
+        const bool checked = !looked_up || share.job->unseen_tokens == 0;
+        share.stake += price_of_a_second * (checked ? cost : drafting);
         ++share.wanted_drafts;
         share.chance *= acceptance_of(*share.job, looked_up).chance();
       }
@@ -127,6 +134,7 @@ void Scheduler::choose_depths(Batch& batch) const {
 void Scheduler::add_drafts(Batch& batch, Share& share) {
   Job& job = *share.job;
   Job::Drafting& drafting = job.drafting;
+  drafting.budget.pay(share.stake);
   int count = std::exchange(drafting.proposed, share.looked_up ? 0 : share.wanted_drafts);
   drafting.looks_up = share.looked_up && share.wanted_drafts > 0;
   share.looked_up = drafting.looks_up && job.unseen_tokens == 0;
@@ -160,6 +168,7 @@ void Scheduler::take_drafts(const Share& share, const StepResult& result, int ac
   }
   (share.looked_up ? drafting.of_lookup : drafting.of_head).note_step(share.drafts, accepted);
   (share.looked_up ? drafting.of_head : drafting.of_lookup).note_step(0, 0);
+  drafting.budget.note_step(accepted);
 
   counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
   counts_.drafts += share.drafts;

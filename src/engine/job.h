@@ -10,6 +10,7 @@
 
 #include "engine/acceptance.h"
 #include "engine/cache_accounts.h"
+#include "engine/draft_budget.h"
 #include "engine/prompt_lookup.h"
 #include "engine/request.h"
 #include "engine/steering.h"
@@ -77,6 +78,7 @@ struct Job {
     std::array<int32_t, kMaxDrafts> proposals{};  // known once no step is in flight
     Acceptance of_head;
     Acceptance of_lookup;
+    DraftBudget budget;
   } drafting;
 
   // While it waits for another job to compute the start that they have in common.

@@ -83,6 +83,7 @@ class Scheduler {
     int most_drafts = 0;
     int wanted_drafts = 0;
     double chance = 0;  // that one more than those is accepted
+    double stake = 0;   // what those cost; see DraftBudget
   };
 
   struct Batch {

@@ -109,6 +109,11 @@ double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
 }
 
+double StepCosts::waiting(int replies) const {
+  constexpr double kRepliesOfAWait = 64;  // whose tokens take the host as long again
+  return wait * (1 + replies / kRepliesOfAWait);
+}
+
 StepCosts estimate_costs(const Schedule& schedule) {
   Estimator estimator(schedule);
   const Program& program = schedule.programs.front();

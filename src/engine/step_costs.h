@@ -28,6 +28,8 @@ struct StepCosts {
   Pass draft;
   Pass draft_with_rare_tokens;
   double wait = 0;  // for a step's result, in place of working ahead
+
+  double waiting(int replies) const;
 };
 
 StepCosts estimate_costs(const Schedule& schedule);

@@ -113,40 +113,88 @@ TEST(Speculation, RareTokensAreDraftedWhileTheTextHasThem) {
   EXPECT_FALSE(engine.steps().back().drafts_rare_tokens);
 }
 
+enum class Drafter : uint8_t {
+  kHead,
+  kLookup,      // of single tokens, which in random text match often and say nothing
+  kLongLookup,  // always has as many drafts as a step takes
+};
+
+struct Load {
+  Drafter drafter = Drafter::kHead;
+  int replies = 1;
+  int tokens = 128;
+  int lie_period = 1;
+};
+
 // Tokens a second over those of plain decoding, by the costs that the scheduler goes by.
-double speed_up(const ModelConfig& config, Device device, int replies, int lie_period) {
-  const EngineOptions options{
-      .max_model_len = 512, .max_num_seqs = replies, .speculation = kDefaultSpeculation};
-  const Plan plan = record_model(config, nullptr, DType::kBF16, kMaxDrafts, {}, 5);
+double speed_up(const ModelConfig& config, Device device, const Load& load) {
+  EngineOptions options{
+      .max_model_len = 512, .max_num_seqs = load.replies, .speculation = kDefaultSpeculation};
+  if (load.drafter == Drafter::kLookup) options.speculation.lookup_match = 1;
+  const int passes = load.drafter == Drafter::kHead ? options.speculation.head_drafts : 0;
+  const Plan plan = record_model(config, nullptr, DType::kBF16, kMaxDrafts, {}, passes);
   const Schedule schedule = fit_schedule(plan, config.context, device, options);
   const Policy policy = choose_policy(schedule, options);
   SimulatedEngine engine(schedule.options.limits, policy, 2);
-  engine.set_lie_period(lie_period);
-  const int tokens = replies < 256 ? 400 : 40;
-  for (int i = 0; i < replies; ++i) engine.add({.prompt = text(2, i), .max_tokens = tokens});
+  engine.set_lie_period(load.lie_period);
+  for (int i = 0; i < load.replies; ++i) {
+    Request request{.prompt = text(2, i), .max_tokens = load.tokens};
+    if (load.drafter == Drafter::kLongLookup) {
+      const Tokens reply = SimulatedEngine(kLimits, {}, 1).run(request).tokens;
+      request.drafts = drafts_from(joined(request.prompt, reply), load.lie_period);
+    }
+    engine.add(std::move(request));
+  }
   run_until_idle(EngineView(engine));
+  EXPECT_TRUE(load.replies > 1 || engine.scheduler().counts().drafts > 0);
+
+  const StepCosts& costs = policy.costs;
   double seconds = 0;
   for (const Step& step : engine.steps()) {
     const StepShape shape = shape_of(step);
-    seconds += policy.costs.model.seconds(shape.sequences(), shape.outputs, 0) +
-               shape.draft_passes * policy.costs.draft.seconds(shape.drafting, shape.drafting, 0);
+    seconds += costs.model.seconds(shape.sequences(), shape.outputs, 0) +
+               shape.draft_passes * costs.draft.seconds(shape.drafting, shape.drafting, 0);
+    // A step that was queued ahead has a stand-in for its position.
+    if (step.sequences[0].position > 0) seconds += costs.waiting(shape.sequences());
   }
   const Schedule plain =
       fit_schedule(record_model(config, nullptr, DType::kBF16, 0), config.context, device,
-                   {.max_model_len = 512, .max_num_seqs = replies});
-  return tokens * estimate_costs(plain).model.seconds(replies, replies, 0) / seconds;
+                   {.max_model_len = 512, .max_num_seqs = load.replies});
+  return load.tokens * estimate_costs(plain).model.seconds(load.replies, load.replies, 0) / seconds;
+}
+
+void expect_speed_ups(const Load& load, double least) {
+  for (const Device device : {Device::kCuda, Device::kCpu}) {
+    for (const ModelConfig& config :
+         {models::qwen3_6_35b_a3b(), models::qwen3_6_27b(), models::qwen3_5_0_8b()}) {
+      EXPECT_GT(speed_up(config, device, load), least)
+          << load.replies << " x " << load.tokens << " tokens of a model " << config.hidden_size
+          << " wide on " << (device == Device::kCpu ? "the CPU" : "CUDA");
+    }
+  }
+}
+
+void expect_a_loss_under_three_percent(Drafter drafter) {
+  expect_speed_ups({drafter, /*replies=*/1, /*tokens=*/128}, 0.97);
+  expect_speed_ups({drafter, /*replies=*/1, /*tokens=*/500}, 0.97);
+  expect_speed_ups({drafter, /*replies=*/16, /*tokens=*/128}, 0.97);
+}
+
+TEST(Speculation, AHeadThatKeepsFailingLosesLittle) {
+  expect_a_loss_under_three_percent(Drafter::kHead);
+}
+
+TEST(Speculation, LookupsThatKeepFailingLoseLittle) {
+  expect_a_loss_under_three_percent(Drafter::kLookup);
+  expect_a_loss_under_three_percent(Drafter::kLongLookup);
 }
 
 TEST(Speculation, TheDepthFollowsAcceptanceAndLoad) {
-  for (const Device device : {Device::kCuda, Device::kCpu}) {
-    for (const ModelConfig& config : {models::qwen3_6_35b_a3b(), models::qwen3_6_27b()}) {
-      SCOPED_TRACE(config.architecture + (device == Device::kCpu ? " on the CPU" : " on CUDA"));
-      EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/1), 0.97);
-      EXPECT_GT(speed_up(config, device, 16, /*lie_period=*/1), 0.97);
-      EXPECT_GT(speed_up(config, device, 1, /*lie_period=*/5), 1.2);
-    }
-  }
-  EXPECT_GT(speed_up(models::qwen3_6_27b(), Device::kCuda, 256, /*lie_period=*/5), 0.97);
+  expect_speed_ups({.tokens = 400, .lie_period = 5}, 1.2);
+  expect_speed_ups({.drafter = Drafter::kLongLookup, .lie_period = kNeverLies}, 1.2);
+  EXPECT_GT(speed_up(models::qwen3_6_27b(), Device::kCuda,
+                     {.replies = 256, .tokens = 40, .lie_period = 5}),
+            0.97);
 }
 
 // Pearson's statistic for two samples of equal size, in standard deviations above its mean.
