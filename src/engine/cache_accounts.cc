@@ -50,7 +50,6 @@ void CacheAccounts::open(Holding& holding, const Hit& hit, int tokens, std::span
                          Step& step) {
   const auto [resumed, length] = hit.resume;
   holding.length = holding.folded = length;
-  holding.after_drafts = false;
   holding.base = 0;
 
   // All that the hit needs is held before anything is evicted.
@@ -61,7 +60,6 @@ void CacheAccounts::open(Holding& holding, const Hit& hit, int tokens, std::span
   if (saved != kNoSlot) {
     slots_.hold(saved);
     step_slots_.push_back(saved);
-    holding.after_drafts = states_[saved].after_drafts;
     holding.base = note_use(*resumed, forks);
   }
 
@@ -175,9 +173,8 @@ void CacheAccounts::close(Holding& holding, CacheKey key, bool will_return) {
   if (caching_ && length > 0 && !recurrent_) {
     tree_.insert(key, holding.pages);
   } else if (caching_ && length > 0 && length >= holding.folded) {
-    SavedState state =
+    const SavedState state =
         holding.save_points.describe_end(length, look_up(key).resume.length, will_return);
-    state.after_drafts = holding.after_drafts;
     save(holding, key, state, false, true);
   }
   for (const int32_t page : holding.pages) pages_.release(page);

@@ -18,8 +18,7 @@ struct Holding {
   std::vector<int32_t> pages;
   int32_t slot = kNoSlot;
   int length = 0;
-  int folded = 0;             // the slot can go on from any length between this and `length`
-  bool after_drafts = false;  // so its next step must be short
+  int folded = 0;  // the slot can go on from any length between this and `length`
 
   SavePoints save_points;
   int base = 0;  // see SavedState

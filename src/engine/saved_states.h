@@ -25,7 +25,6 @@ struct SavedState {
   int length = 0;
   int gap = 0;   // tokens since the state before it, when it was saved
   int base = 0;  // the length of the shared state that its conversation started from
-  bool after_drafts = false;
   int uses = 0;
   PrefixTree::Node* node = nullptr;
 };

@@ -107,9 +107,8 @@ void Scheduler::add_share(Batch& batch, Job& job) {
   // Each row from this one on is an output.
   const int first_output =
       std::max(position, job.scoring() ? job.scored_rows : job.known_tokens() - 1);
-  int rows =
+  const int rows =
       std::min({job.rows_ready(), batch.rows_left, first_output - position + batch.outputs_left});
-  if (job.holding.after_drafts) rows = std::min(rows, kMaxShortRows);
   if (rows == 0) return;
 
   const int outputs = std::max(position + rows - first_output, 0);
@@ -198,7 +197,6 @@ void Scheduler::write_sequence(Share& share, int& draft_rows) {
   }
 
   holding.length = holding.folded = position + sure_rows;
-  holding.after_drafts = share.drafts > 0;
   if (prefill) cache_.offer(holding, job.key(), position, step_);
   waiting_.wake_followers(job, holding.length);
   sequence.saves = static_cast<int32_t>(step_.saves.size()) - sequence.first_save;

@@ -69,8 +69,8 @@ struct Sequence {
   int32_t rows = 0;
 
   // The last `drafts` rows are guesses. One is accepted if it and all before it equal the token
-  // sampled from the row above. With drafts, every row is an output and the first is no draft; both
-  // this step and the sequence's next one must be short.
+  // sampled from the row above. With drafts, every row is an output and the first is no draft, and
+  // the sequence is short.
   int32_t drafts = 0;
 
   // Step::pages[first_page + p / kPageTokens] holds position p.

@@ -109,7 +109,6 @@ void SimulatedEngine::run(const Step& step, const Sequence& sequence, StepResult
   const int start = sequence.position == kSlotLength ? length : sequence.position;
   const int sure_rows = sequence.rows - sequence.drafts;
   if (policy.recurrent && start > 0) {
-    ASSERT_FALSE(slot.after_drafts && sequence.rows > kMaxShortRows);
     ASSERT_TRUE(slot.progress.folded <= start && start <= length);
   }
   // A stand-in hides from check_step() how far the sequence reaches.
@@ -149,8 +148,7 @@ void SimulatedEngine::run(const Step& step, const Sequence& sequence, StepResult
   }
   tokens.resize(start + sure_rows + accepted);
   const int32_t last_token = sequence.outputs > 0 ? sampled(sure_rows + accepted - 1) : kUnknown;
-  slot = {
-      tokens, {start + sure_rows + accepted, start + sure_rows, last_token}, sequence.drafts > 0};
+  slot = {tokens, {start + sure_rows + accepted, start + sure_rows, last_token}};
   slot.progress.drafts.fill(kUnknown);
 }
 

@@ -36,7 +36,6 @@ class SimulatedEngine {
   struct Slot {
     std::vector<int32_t> tokens;  // that the state stands for
     SlotProgress progress;
-    bool after_drafts = false;
   };
 
   void copy(const Step& step);

@@ -81,6 +81,7 @@ TEST(Speculation, TheNextTurnGoesOnFromTheEndOfAReplyWhereverInARoundItFalls) {
         joined(endless.prompt, engine.run({.prompt = endless.prompt, .end_tokens = {end}}).tokens);
     EXPECT_EQ(engine.run({.prompt = joined(turn, text(9)), .max_tokens = 1}).cached_tokens,
               turn.size());
+    EXPECT_EQ(engine.steps().back().tokens, text(9));
   }
 }
 
