@@ -25,11 +25,11 @@ class Estimator {
  public:
   explicit Estimator(const Schedule& schedule)
       : plan_(schedule.plan),
-        on_cpu_(schedule.options.device == Device::kCpu),
-        rates_(on_cpu_ ? kCpuRates : kCudaRates) {}
+        device_(schedule.options.device),
+        rates_(on_cpu() ? kCpuRates : kCudaRates) {}
 
   StepCosts::Pass pass(const Program& program, int number, bool with_rare_tokens = false) {
-    pass_ = {};
+    pass_ = {.device = device_};
     for (const Launch& launch : program.launches) {
       if (launch.pass != number || launch.rows == RowSet::kLong) continue;
       if (launch.for_rare_tokens && !with_rare_tokens) continue;
@@ -42,10 +42,12 @@ class Estimator {
   double wait() const { return rates_.wait_seconds; }
 
  private:
+  bool on_cpu() const { return device_ == Device::kCpu; }
+
   double reading(int64_t bytes) const { return static_cast<double>(bytes) / rates_.bytes; }
 
   double multiplying(const Weight& matrix) const {
-    const bool narrow = on_cpu_ ? matrix.quantised() && !is_fp8(matrix.format) : matrix.fp8_input;
+    const bool narrow = on_cpu() ? matrix.quantised() && !is_fp8(matrix.format) : matrix.fp8_input;
     return 2.0 * matrix.rows * matrix.columns / (narrow ? rates_.narrow_flops : rates_.float_flops);
   }
 
@@ -58,15 +60,9 @@ class Estimator {
 
   void add(const op::DeltaRule& delta) {
     const Value& state = plan_.values[delta.state];
-    const double transfer = reading(state.row_bytes());
     const double update = 6.0 * static_cast<double>(state.width) / rates_.vector_flops;
-    if (on_cpu_) {
-      pass_.sequence += 2 * transfer;
-      pass_.row += 2 * update;  // a draft's row is replayed once it is accepted
-    } else {
-      pass_.sequence += transfer;
-      pass_.row += update + transfer / (kPendingRows + 1);  // it is written when the list is full
-    }
+    pass_.state += reading(state.row_bytes());
+    pass_.row += on_cpu() ? 2 * update : update;  // the CPU replays each accepted draft
   }
 
   void add(const op::Attend& attend) {
@@ -96,7 +92,7 @@ class Estimator {
   }
 
   const Plan& plan_;
-  bool on_cpu_;
+  Device device_;
   const Rates& rates_;
   StepCosts::Pass pass_;
 };
@@ -104,7 +100,9 @@ class Estimator {
 }  // namespace
 
 double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
-  return fixed + sequences * (sequence + context * cached_token) +
+  const double drafts = static_cast<double>(rows - sequences) / std::max(sequences, 1);
+  return fixed +
+         sequences * (state * (1 + state_traffic(device, drafts).writes) + context * cached_token) +
          rows * (products + row + context * attended_token) +
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
 }

@@ -9,8 +9,8 @@ namespace strait {
 struct StepCosts {
   // One run through some layers and a head.
   struct Pass {
-    double fixed = 0;  // dense weights and launches
-    double sequence = 0;
+    double fixed = 0;           // dense weights and launches
+    double state = 0;           // to read or to write a sequence's
     double products = 0;        // of a row
     double row = 0;             // the rest of it
     double cached_token = 0;    // of a sequence
@@ -18,6 +18,7 @@ struct StepCosts {
     double all_experts = 0;
     int experts = 1;
     int chosen = 1;
+    Device device = Device::kCpu;
 
     // `context` is the mean length of the sequences.
     double seconds(int sequences, int rows, int context) const;

@@ -88,24 +88,11 @@ class Bookkeeper {
                                          visible(launch) % attend.block);
   }
 
-  // Of a sequence, on average over its steps.
-  struct StateTraffic {
-    double writes = 1;
-    double rows_kept = 0;
-    double rows_replayed = 0;
-  };
-
-  // Drafts are always left pending. A GPU leaves all rows so until they no longer fit.
-  StateTraffic state_traffic(const Launch& launch) const {
+  StateTraffic state_traffic_of(const Launch& launch) const {
     if (launch.rows == RowSet::kLong || shape_.short_sequences == 0) return {};
-    const double rows = static_cast<double>(shape_.short_rows) / shape_.short_sequences;
-    if (schedule_.options.device != Device::kCuda) {
-      const double drafts = static_cast<double>(shape_.short_rows - shape_.short_sequences) /
-                            static_cast<double>(rows_of(Extent::kSlots, launch.rows, shape_));
-      return {1, drafts, drafts};
-    }
-    const double steps = std::floor((kPendingRows + 1) / rows);
-    return {1 / steps, rows - 1 / steps, (steps + 1) * rows / 2 - 1};
+    const double drafts = static_cast<double>(shape_.short_rows - shape_.short_sequences) /
+                          static_cast<double>(rows_of(Extent::kSlots, launch.rows, shape_));
+    return state_traffic(schedule_.options.device, drafts);
   }
 
   int64_t traffic(const Launch& launch, ValueId id, bool writing) const {
@@ -138,7 +125,7 @@ class Bookkeeper {
       return of_ring(pool->ring);
     }
     if (const auto* delta = launch.find<op::DeltaRule>()) {
-      const StateTraffic each = state_traffic(launch);
+      const StateTraffic each = state_traffic_of(launch);
       const auto share = [&](double part) {
         return std::llround(static_cast<double>(sequences * value.row_bytes()) * part);
       };
@@ -264,6 +251,24 @@ class Bookkeeper {
 
 Ledger make_ledger(const Schedule& schedule, const StepShape& shape) {
   return Bookkeeper(schedule, shape).run();
+}
+
+// Drafts are always left pending. A GPU leaves all rows so until they no longer fit.
+StateTraffic state_traffic(Device device, double drafts) {
+  if (device != Device::kCuda) return {1, drafts, drafts};
+  const auto with_rows = [](double rows) -> StateTraffic {
+    const double steps = std::max(std::floor((kPendingRows + 1) / rows), 1.0);
+    return {1 / steps, rows - 1 / steps, (steps + 1) * rows / 2 - 1};
+  };
+  // A mean between two counts stands for some sequences with each.
+  const double whole = std::floor(drafts);
+  const StateTraffic fewer = with_rows(whole + 1);
+  const StateTraffic more = with_rows(whole + 2);
+  const auto mean = [&](double StateTraffic::* part) {
+    return std::lerp(fewer.*part, more.*part, drafts - whole);
+  };
+  return {mean(&StateTraffic::writes), mean(&StateTraffic::rows_kept),
+          mean(&StateTraffic::rows_replayed)};
 }
 
 double evenly_routed_experts(int experts, int chosen, int64_t rows) {

@@ -36,6 +36,16 @@ struct Ledger {
 // Reads the ledger off the program that a step of this shape runs. Experts count as evenly routed.
 Ledger make_ledger(const Schedule& schedule, const StepShape& shape);
 
+// What a step does with a short sequence's GDN state besides reading it, on average over the steps.
+struct StateTraffic {
+  double writes = 1;
+  double rows_kept = 0;  // pending
+  double rows_replayed = 0;
+};
+
+// For sequences with a mean of so many drafts a step.
+StateTraffic state_traffic(Device device, double drafts);
+
 // How many of `experts` a step touches on average if each row picks `chosen` of them at random.
 double evenly_routed_experts(int experts, int chosen, int64_t rows);
 
