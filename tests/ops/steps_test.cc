@@ -1,6 +1,7 @@
 // Every kind of step, on small models.
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "ops/checked_run.h"
@@ -165,6 +166,24 @@ TEST_P(Steps, WithEveryCountOfAcceptedDrafts) {
   }
 }
 
+// The prefix cache does this whenever a turn goes on from a reply that ended in a round.
+TEST_P(Steps, ThatAreLongRightAfterDrafts) {
+  CheckedRun run = start(kMaxDrafts);
+  const std::vector<int32_t> draws = learn_draws(run, 3, 80);
+  const Turn guess{.rows = kMaxShortRows, .drafts = kMaxDrafts};
+  for (int right = 0; right <= kMaxDrafts; ++right) {
+    run.step({{.rows = 66, .restart = true}});
+    EXPECT_EQ(run.step({draft(run.script(), draws, guess, right)}).accepted.at(0), right);
+    // One copy takes back some of the accepted drafts, as after a stop string.
+    run.script().fork(0, 0, 1);
+    run.script().rewind(1, right / 2);
+    run.step({{.slot = 0, .rows = 9, .follow = true}, {.slot = 1, .rows = 12, .saves = {{1, 2}}}});
+    run.script().fork(1, 2, 4);
+    run.step({{.slot = 0}, {.slot = 1}, {.slot = 4}});
+  }
+  run.expect_same_when_replayed();
+}
+
 TEST_P(Steps, ThatSaveTheState) {
   CheckedRun run = start(2);
   struct Case {
@@ -244,7 +263,7 @@ TEST_P(Steps, QueuedBeforeTheLastResultIsKnown) {
 Turn random_turn(Script& script, const std::vector<int32_t>& draws, int slot, const Turn* last) {
   Turn turn{.slot = slot, .restart = script.length(slot) > 120 || script.pick(0, 9) == 0};
   const bool goes_on = last != nullptr && !turn.restart;
-  const bool is_short = (goes_on && last->drafts > 0) || script.pick(0, 3) > 0;
+  const bool is_short = script.pick(0, 3) > 0;
   turn.rows = is_short ? script.pick(1, kMaxShortRows) : script.pick(kMaxShortRows + 1, 70);
   turn.outputs = script.pick(0, std::min(turn.rows, 3));
   turn.follow = goes_on && last->outputs > 0 && script.pick(0, 1) == 0;
@@ -289,6 +308,60 @@ TEST_P(LongContext, MatchesTheReference) {
   run.expect_same_when_replayed();
 }
 
+// Widens the first GDN's decay gates, so that most rows forget nothing and some forget all. Gives
+// the gates' value.
+ValueId make_decays_abrupt(Plan& plan) {
+  const auto is_gates = [](const Op& op) { return std::holds_alternative<op::DecayGates>(op); };
+  const auto gates = std::get<op::DecayGates>(*std::ranges::find_if(plan.ops, is_gates));
+  const auto makes_a = [&](const Op& op) {
+    const auto* project = std::get_if<op::Project>(&op);
+    return project != nullptr && project->outs.back() == gates.a;
+  };
+  const auto project = std::get<op::Project>(*std::ranges::find_if(plan.ops, makes_a));
+  Weight& matrix = plan.weights[project.segments.back().matrix];
+  const DummyGenerator usual = dummy_generator(matrix);
+  const int64_t heads = plan.values[gates.a].width;
+  for (int64_t i = 0; i < int64_t{matrix.rows} * matrix.columns; ++i)
+    matrix.computed.push_back(usual(i) *
+                              (i / matrix.columns < matrix.rows - heads ? 1.0F : 150.0F));
+  plan.weights[gates.a_log].computed.assign(heads, 0);
+  plan.weights[gates.dt_bias].computed.assign(heads, -100);
+  return gates.out;
+}
+
+using AbruptDecays = DeviceTest;
+
+// A chunk that divided by its running product of decays would give NaN here.
+TEST_P(AbruptDecays, MayBeZeroInsideAChunk) {
+  Plan plan = record(0);
+  const ValueId gates = make_decays_abrupt(plan);
+  CheckedRun run(plan, device(), limits(0));
+  Turn prompt{.rows = 5 * kChunkRows + 7};
+  for (int row = 0; row < prompt.rows; ++row)
+    prompt.tokens.push_back(run.script().pick(0, plan.vocabulary - 1));
+
+  int zeros_between_ones = 0;
+  const auto count_zeros = [&](ValueId id, reference::Table& table) {
+    if (id != gates) return;
+    const auto decay = [&](int row) { return std::exp(table[row][0]); };
+    for (int row = 1; row + 1 < prompt.rows; ++row)
+      zeros_between_ones += decay(row - 1) == 1 && decay(row) == 0 && decay(row + 1) == 1 ? 1 : 0;
+  };
+  reference::Reference(plan, nullptr)
+      .forward(Script(limits(0), plan.vocabulary).write({prompt}), plan.ops, count_zeros);
+  ASSERT_GE(zeros_between_ones, 5);
+
+  run.step({prompt});
+  // Some of these rows leave a zero pending.
+  for (int i = 0; i < 6; ++i) run.step({{.rows = 3}});
+  run.step({{.rows = 70}});
+  run.expect_same_when_replayed();
+}
+
+INSTANTIATE_TEST_SUITE_P(, AbruptDecays,
+                         testing::ValuesIn(cases({test_models::tiny(), test_models::narrow()},
+                                                 InstructionSets::kAll)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(, Steps,
                          testing::ValuesIn(cases({test_models::tiny(), test_models::narrow(),
                                                   test_models::odd(), test_models::flash(),
