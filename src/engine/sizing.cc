@@ -35,21 +35,32 @@ constexpr int kMostStates = 256;
 constexpr int kLookupMatch = 4;
 constexpr int kLookupMatchBesideHead = 12;
 
-// Only a GPU is faster in steps of more rows than keep streams flowing.
-constexpr int kCrowd = 8;
-
 struct DeviceSizes {
   int rows;                 // enough to keep the matrix units busy
   int rows_beside_replies;  // few enough to keep streams flowing
+  int crowd;                // see Policy; only a GPU is faster in larger steps than those
   int sequences;
   int checked_rows;  // of replies and their drafts; past so many, a row costs as much as it gains
   int64_t lone_logit_bytes;    // of a step that scores the only sequence
   int64_t shared_logit_bytes;  // or one of many, whose pages matter more
   int64_t state_bytes;         // of all saved states
 };
-constexpr DeviceSizes kCpuSizes{512, 128, 16, 32, 64 * kMebibyte, 64 * kMebibyte, 1024 * kMebibyte};
-constexpr DeviceSizes kCudaSizes{8192,     4096, 256, 512, 1024 * kMebibyte, 256 * kMebibyte,
-                                 INT64_MAX};
+constexpr DeviceSizes kCpuSizes{.rows = 512,
+                                .rows_beside_replies = 128,
+                                .crowd = INT32_MAX,
+                                .sequences = 16,
+                                .checked_rows = 32,
+                                .lone_logit_bytes = 64 * kMebibyte,
+                                .shared_logit_bytes = 64 * kMebibyte,
+                                .state_bytes = 1024 * kMebibyte};
+constexpr DeviceSizes kCudaSizes{.rows = 8192,
+                                 .rows_beside_replies = 4096,
+                                 .crowd = 8,
+                                 .sequences = 256,
+                                 .checked_rows = 512,
+                                 .lone_logit_bytes = 1024 * kMebibyte,
+                                 .shared_logit_bytes = 256 * kMebibyte,
+                                 .state_bytes = INT64_MAX};
 
 const DeviceSizes& sizes_of(Device device) {
   return device == Device::kCpu ? kCpuSizes : kCudaSizes;
@@ -288,8 +299,9 @@ Policy choose_policy(const Schedule& schedule, const EngineOptions& options) {
                 .prefix_caching = options.prefix_caching,
                 .costs = estimate_costs(schedule)};
   if (options.max_num_batched_tokens == 0) {
-    policy.rows_beside_replies = sizes_of(schedule.options.device).rows_beside_replies;
-    if (schedule.options.device == Device::kCuda) policy.crowd = kCrowd;
+    const DeviceSizes& sizes = sizes_of(schedule.options.device);
+    policy.rows_beside_replies = sizes.rows_beside_replies;
+    policy.crowd = sizes.crowd;
     if (const StepCosts::Pass& model = policy.costs.model; model.attended_token > 0)
       policy.halving_context = static_cast<int>(std::ceil(model.products / model.attended_token));
   }

@@ -94,6 +94,28 @@ TEST(Scheduler, ACrowdOfPromptsGetsTwiceTheRowsBesideReplies) {
   EXPECT_THAT(rows_of_sequences(engine.steps()[2]), ElementsAre(1, 10));
 }
 
+TEST(Scheduler, RepliesThatWaitForOnePromptAreNoCrowd) {
+  constexpr int kCrowd = 8;
+  // Of the first steps after more than a crowd of requests have come.
+  const auto prompt_rows = [](bool alike) {
+    SimulatedEngine engine(
+        {.rows = 64, .sequences = 12, .outputs = 12, .context = 192, .pages = 32, .slots = 16},
+        {.recurrent = true, .prefix_caching = true, .rows_beside_replies = 10, .crowd = kCrowd}, 1);
+    engine.add({.prompt = text(5), .max_tokens = 40});
+    engine.step();
+    for (int i = 0; i <= kCrowd; ++i)
+      engine.add({.prompt = text(100, alike ? 1 : 1 + i), .max_tokens = 1});
+    std::vector<int> rows;
+    for (int i = 0; i < 3; ++i) {
+      engine.step();
+      rows.push_back(engine.scheduler().last_completed().prefill_rows);
+    }
+    return rows;
+  };
+  EXPECT_THAT(prompt_rows(/*alike=*/true), ElementsAre(10, 10, 10));
+  EXPECT_THAT(prompt_rows(/*alike=*/false), ElementsAre(20, 20, 20));
+}
+
 TEST(Scheduler, PromptsOfLikeLengthGoOneAfterAnother) {
   SimulatedEngine engine(kLimits, kHybrid, 1);
   for (const int length : {60, 50}) engine.add({.prompt = text(length), .max_tokens = 1});
