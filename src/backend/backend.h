@@ -44,7 +44,7 @@ class Backend {
 struct DeviceInfo {
   std::string name;
   int64_t free_bytes = 0;
-  bool fp8_products = false;  // whether its kernels can multiply FP8 by FP8
+  bool hopper = false;  // whether it runs the code with FP8 products, clusters and the copy engine
 };
 
 // Empty if there is no such device, or no module for it.

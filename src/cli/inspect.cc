@@ -77,14 +77,13 @@ Inspection inspect(const ModelFiles& files, InspectArguments& arguments) {
   const Plan plan = record_plan(files.config, files.tensors.get(), options);
   add_drafts(found.shape, arguments.drafts, plan);
   const std::optional<DeviceInfo> info = probe_device(device);
-  const bool fp8_products = !info || info->fp8_products;
+  const bool hopper = !info || info->hopper;
   const auto fit = [&](int64_t budget) {
-    Schedule schedule =
-        fit_schedule(plan, files.config.context, device, options, budget, fp8_products);
+    Schedule schedule = fit_schedule(plan, files.config.context, device, options, budget, hopper);
     if (schedule.options.limits.rows >= found.shape.rows()) return schedule;
     EngineOptions wider = options;
     wider.max_num_batched_tokens = found.shape.rows();
-    return fit_schedule(plan, files.config.context, device, wider, budget, fp8_products);
+    return fit_schedule(plan, files.config.context, device, wider, budget, hopper);
   };
 
   found.schedule = fit(INT64_MAX);

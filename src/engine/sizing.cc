@@ -233,11 +233,11 @@ int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& opt
 }
 
 Schedule fit_schedule(const Plan& plan, int model_context, Device device,
-                      const EngineOptions& options, int64_t budget, bool fp8_products) {
+                      const EngineOptions& options, int64_t budget, bool hopper) {
   const Fitter fitter(plan, model_context, device, options);
   const int threads = options.threads > 0 ? options.threads : default_cpu_threads();
   const auto make = [&](const Limits& limits) {
-    return make_schedule(plan, {device, limits, threads, options.keep, fp8_products});
+    return make_schedule(plan, {device, limits, threads, options.keep, hopper});
   };
   for (Counts counts = fitter.wanted();; counts = fitter.wanted(counts.rows / 2)) {
     Limits limits = fitter.limits(counts);
@@ -282,7 +282,7 @@ Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors
     if (!info)
       fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
     return fit_schedule(plan, config.context, device, options,
-                        usable_bytes(device, info->free_bytes, options), info->fp8_products);
+                        usable_bytes(device, info->free_bytes, options), info->hopper);
   } catch (const Error& error) {
     if (options.speculation.head_drafts == 0 || !has_draft_head(config, tensors)) throw;
     EngineOptions headless = options;

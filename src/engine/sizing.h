@@ -57,8 +57,7 @@ int64_t usable_bytes(Device device, int64_t free_bytes, const EngineOptions& opt
 // rows of a step, sequences, saved states and the context. Fails, with the numbers and the values
 // that would fit, if that is not enough.
 Schedule fit_schedule(const Plan& plan, int model_context, Device device,
-                      const EngineOptions& options, int64_t budget = INT64_MAX,
-                      bool fp8_products = true);
+                      const EngineOptions& options, int64_t budget = INT64_MAX, bool hopper = true);
 
 // With the draft head, if the options want it and the model has one.
 Plan record_plan(const ModelConfig& config, const TensorSource* tensors,

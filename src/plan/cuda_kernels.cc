@@ -73,10 +73,10 @@ void check_support(const Plan& plan) {
 class Chooser {
  public:
   Chooser(Plan& plan, const ScheduleOptions& options, bool few_rows)
-      : fuser_(plan, few_rows || !options.fp8_products ? plan.ops : with_quantised_inputs(plan)),
+      : fuser_(plan, few_rows || !options.hopper ? plan.ops : with_quantised_inputs(plan)),
         plan_(plan),
         limits_(options.limits),
-        hopper_(options.fp8_products),
+        hopper_(options.hopper),
         few_rows_(few_rows) {}
 
   std::vector<Launch> run() && {
@@ -291,15 +291,16 @@ class Chooser {
       return plan_.weights[part.matrix].type_name() == "bf16";
     };
     size_t ops = 1;
-    if (fp8) {
-      // The other parts of the projection join the launch, and so does the gate.
-      const Project* rest = fuser_.peek<Project>(ops);
-      if (rest != nullptr && buffer_of(*rest) == buffer_of(project) && is_direct(*rest) &&
-          project.segments.size() + rest->segments.size() <= kCudaMaxSegments) {
-        ++ops;
-      }
-      const SwiGlu* swiglu = fuser_.peek<SwiGlu>(ops);
-      if (swiglu != nullptr && holds_gate_and_up(project, *swiglu)) ops += 1 + quantises(ops + 1);
+    // The other parts of the projection join the launch, and so does the gate.
+    const Project* rest = fuser_.peek<Project>(ops);
+    if (fp8 && rest != nullptr && buffer_of(*rest) == buffer_of(project) && is_direct(*rest) &&
+        project.segments.size() + rest->segments.size() <= kCudaMaxSegments) {
+      ++ops;
+    }
+    const SwiGlu* swiglu = fuser_.peek<SwiGlu>(ops);
+    if (swiglu != nullptr && holds_gate_and_up(project, *swiglu) &&
+        (fp8 || (hopper_ && is_bricks(plan_.weights[project.segments.front().matrix].format)))) {
+      ops += 1 + quantises(ops + 1);
     }
     require_at_most(std::ssize(project.segments), kCudaMaxSegments, "a count of mixed formats");
     fuser_.take(fp8 ? "matmul_fp8" : "matmul", ops);
@@ -331,24 +332,36 @@ class Chooser {
       fuser_.share_scratch(tiles);
     };
 
+    // The shared expert's down projection joins the others'.
+    const auto down_ops = [&](size_t ahead) -> size_t {
+      const Project* shared = fuser_.peek<Project>(ahead + 1);
+      return shared && is_direct(*shared) && is_direct(*fuser_.peek<ExpertsDown>(ahead)) ? 2 : 1;
+    };
+
     if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
-    take_product("experts_up_matmul",
-                 1 + (is_direct(*fuser_.peek<ExpertsUp>()) ? quantises(1) : 0));
+    const bool is_up_direct = is_direct(*fuser_.peek<ExpertsUp>());
+    const size_t up_ops = 1 + (is_up_direct ? quantises(1) : 0);
+    if (const auto* down = fuser_.peek<ExpertsDown>(up_ops);
+        is_up_direct && down != nullptr && is_direct(*down)) {
+      take_product("experts_matmul", up_ops + down_ops(up_ops));
+      fuser_.relay(down->x);
+      if (down->x_scales != kNoValue) fuser_.relay(down->x_scales);
+      return;
+    }
+    take_product("experts_matmul", up_ops);
     if (fuser_.sees<Quantise>()) fuser_.take("quantise", 1);
     if (fuser_.sees<Gather>()) fuser_.take("gather", 1);
-    const Project* shared = fuser_.peek<Project>(1);
-    const bool together =
-        shared != nullptr && is_direct(*shared) && is_direct(*fuser_.peek<ExpertsDown>());
-    take_product("experts_down_matmul", together ? 2 : 1);
+    take_product("experts_matmul", down_ops(0));
   }
 
-  // Whether Hopper's tensor cores read the op's weights as they are stored.
+  // Whether Hopper's direct kernel takes all of the op's weights.
   template <class Product>
   bool is_direct(const Product& product) const {
     return hopper_ && (product.x_scales != kNoValue ||
                        std::ranges::all_of(operands_of(product).weights, [&](WeightId id) {
-                         return !plan_.weights[id].is_matrix ||
-                                plan_.weights[id].type_name() == "bf16";
+                         const Weight& weight = plan_.weights[id];
+                         return !weight.is_matrix || weight.type_name() == "bf16" ||
+                                is_bricks(weight.format);
                        }));
   }
 

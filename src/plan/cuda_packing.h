@@ -22,6 +22,8 @@ struct Fp8Rows {
   constexpr int64_t bytes() const { return scale_at(0, stride() / kBlock); }
 };
 
+constexpr bool is_bricks(Format format) { return format != Format::kFloat && !is_fp8(format); }
+
 // How it holds any other quantised matrix: as bricks of 8 rows by 128 columns, row of bricks after
 // row of bricks. A brick is its codes, in the order in which a warp's lanes want them, and then a
 // record of scales for each row. Wide scales that span more than a brick are repeated in each.

@@ -46,6 +46,9 @@ class Fuser {
   // Lets the last launch read an earlier one's buffer.
   ValueId share_scratch(ValueId value) { return launches_.back().scratch.emplace_back(value); }
 
+  // Has the last launch pass a value on through memory, though it makes and reads it.
+  void relay(ValueId value) { launches_.back().relayed.push_back(value); }
+
   const Plan& plan() const { return plan_; }
   std::vector<Launch> launches() && { return std::move(launches_); }
 

@@ -18,6 +18,7 @@ struct Launch {
   std::vector<Op> ops;
   RowSet rows = RowSet::kAll;
   std::vector<ValueId> scratch;
+  std::vector<ValueId> relayed;  // what some of its blocks make and others read, through memory
 
   // Set when the schedule is made: the values that the kernel takes from memory and leaves there.
   // Whatever else its ops write stays on the chip.

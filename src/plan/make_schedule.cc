@@ -15,7 +15,7 @@ bool contains(const std::vector<ValueId>& values, ValueId value) {
 
 bool share_rows(RowSet a, RowSet b) { return a == b || a == RowSet::kAll || b == RowSet::kAll; }
 
-// A launch loads what it does not make itself, and stores what another launch loads.
+// A launch loads what it does not make itself, or relays, and stores what any launch loads.
 void find_loads_and_stores(const Plan& plan, std::vector<Launch>& launches) {
   std::vector<std::vector<ValueId>> writes(launches.size());
   std::vector<std::vector<RowSet>> loaded_for(plan.values.size());
@@ -24,7 +24,8 @@ void find_loads_and_stores(const Plan& plan, std::vector<Launch>& launches) {
     for (const Op& op : launch.ops) {
       const Operands operands = operands_of(op);
       for (const ValueId value : operands.reads) {
-        const bool made_here = contains(writes[i], value) && !plan.values[value].persistent();
+        const bool made_here = contains(writes[i], value) && !plan.values[value].persistent() &&
+                               !contains(launch.relayed, value);
         if (made_here || contains(launch.loads, value)) continue;
         launch.loads.push_back(value);
         loaded_for[value].push_back(launch.rows);

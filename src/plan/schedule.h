@@ -19,7 +19,7 @@ struct ScheduleOptions {
   Limits limits;
   int threads = 1;  // of the CPU back end
   Keep keep = Keep::kNothing;
-  bool fp8_products = true;  // see DeviceInfo
+  bool hopper = true;  // see DeviceInfo
 };
 
 inline constexpr int64_t kOnChip = -1;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 
 #include "backend/reference/sampler.h"
 #include "ops/compare.h"
@@ -41,21 +42,22 @@ std::vector<Op> ops_of(const Program& program) {
   return ops;
 }
 
-// The GPU's products of many rows decode quantised weights to the model dtype.
-bool rounds_weights(const Plan& plan, const Launch& launch) {
+// The GPU's products of many rows round quantised weights, and their scales, to the model dtype.
+bool rounds_weights(const Plan& plan, const Launch& launch, const Op& op) {
   return launch.kernel.find("matmul") != std::string_view::npos &&
-         std::ranges::any_of(operands_of(launch.ops.front()).weights,
+         std::ranges::any_of(operands_of(op).weights,
                              [&](WeightId id) { return plan.weights[id].quantised(); });
 }
 
 // Whatever stays on the chip is rounded unseen, and passes its error on.
 double tolerance_of(const Plan& plan, const Launch& launch, ValueId id) {
   const auto makes_it = [&](const Op& op) { return contains(operands_of(op).writes, id); };
-  const bool inputs_seen =
-      std::ranges::all_of(operands_of(*std::ranges::find_if(launch.ops, makes_it)).reads,
-                          [&](ValueId input) { return contains(launch.loads, input); });
+  const Op& maker = *std::ranges::find_if(launch.ops, makes_it);
+  const bool inputs_seen = std::ranges::all_of(
+      operands_of(maker).reads, [&](ValueId input) { return contains(launch.loads, input); });
   const DType dtype = plan.values[id].dtype;
-  if (dtype != DType::kFP8 && rounds_weights(plan, launch))
+  if (dtype != DType::kFP8 &&
+      rounds_weights(plan, launch, inputs_seen ? maker : launch.ops.front()))
     return tolerance(plan.dtype, /*narrow_operands=*/true);
   return tolerance(inputs_seen || dtype == DType::kI32 || dtype == DType::kFP8 ? dtype : plan.dtype,
                    launch.find<op::Attend>() != nullptr || launch.find<op::DeltaRule>() != nullptr);
@@ -123,9 +125,8 @@ reference::Reference::InputRounding input_rounding(Device device, DType dtype) {
 
 CheckedRun::CheckedRun(Plan plan, Device device, const Limits& limits)
     : recorded_(std::move(plan)),
-      schedule_(
-          make_schedule(recorded_, {device, limits, kThreads, Keep::kEverything,
-                                    probe_device(device).value_or(DeviceInfo{}).fp8_products})),
+      schedule_(make_schedule(recorded_, {device, limits, kThreads, Keep::kEverything,
+                                          probe_device(device).value_or(DeviceInfo{}).hopper})),
       backend_(make_backend(schedule_, nullptr)),
       reference_(plan_, nullptr, input_rounding(device, plan_.dtype)),
       script_(limits, plan_.vocabulary) {
@@ -338,7 +339,8 @@ void CheckedRun::check_output(int output) {
 }
 
 void CheckedRun::expect_same_when_replayed() {
-  if (!mismatches_.empty()) return;  // it would only repeat them
+  if (!mismatches_.empty()) return;                             // it would only repeat them
+  if (std::getenv("STRAIT_TEST_NO_REPLAY") != nullptr) return;  // racecheck would learn nothing new
   backend_.reset();
   ScheduleOptions options = schedule_.options;
   options.keep = Keep::kNothing;

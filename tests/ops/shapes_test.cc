@@ -51,6 +51,21 @@ TEST_P(LongPrompts, MatchTheReference) {
   run.expect_same_when_replayed();
 }
 
+using SecondModels = DeviceTest;
+
+// Only the first model on a card may have blocks wait, so the second takes other launches.
+TEST_P(SecondModels, MatchTheReference) {
+  const CheckedRun first(record(kLimits.drafts), device(), kLimits);
+  CheckedRun second(record(kLimits.drafts), device(), kLimits);
+  second.step({{.rows = 40}});
+  second.step({{.rows = 3}});
+  second.expect_same_when_replayed();
+}
+
+INSTANTIATE_TEST_SUITE_P(, SecondModels,
+                         testing::ValuesIn(cases(test_models::with_waiting_blocks(),
+                                                 InstructionSets::kBest)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(, LongPrompts,
                          testing::ValuesIn(cases(test_models::wide_fp8(), InstructionSets::kBest)),
                          case_name);

@@ -1,6 +1,7 @@
 #include "ops/test_models.h"
 
 #include <algorithm>
+#include <array>
 
 #include "model/model.h"
 #include "support/fake_checkpoint.h"
@@ -223,6 +224,43 @@ TestModel tall(Format format) {
   return on_gpu_only(quantised(std::string(name_of(format)) + "_tall", config, format));
 }
 
+// With few routes, Q4_K experts are multiplied a route at a time, and the others in tiles. Each
+// layer has its formats of the gated and the down experts.
+TestModel sparse_in_mixed_formats() {
+  return on_gpu_only(w8a8(
+      {"mixed_sparse", [](DType dtype, int max_drafts) {
+         using enum Format;
+         constexpr auto kFormatsInTurn = std::to_array({kQ8_0, kQ4K, kQ4K, kQ8_0, kQ4K, kFp8Block});
+         ModelConfig config = with_experts(config_in_multiples(256), 72, 3);
+         config.layers.assign(kFormatsInTurn.size() / 2, config.layers.back());
+         Plan plan = quantise(record_model(config, nullptr, dtype, max_drafts), {kQ4K});
+         size_t turn = 0;
+         for (const Op& op : plan.ops) {
+           if (std::holds_alternative<op::ExpertsUp>(op) ||
+               std::holds_alternative<op::ExpertsDown>(op))
+             plan.weights[operands_of(op).weights.front()].format = kFormatsInTurn.at(turn++);
+         }
+         return plan;
+       }}));
+}
+
+// As in released checkpoints, the GDN's projection is FP8 but for its gates. It is so wide that the
+// two parts go to different kernels.
+TestModel fp8_beside_bf16() {
+  return on_gpu_only(w8a8({"beside_bf16", [](DType dtype, int max_drafts) {
+                             const ModelConfig config = one_layer(
+                                 with_heads(shrink(models::qwen3_6_27b(), 256, 128), 2, 1, 32, 64));
+                             FakeCheckpoint checkpoint(config);
+                             for (const char* part : {"in_proj_qkv", "in_proj_z"})
+                               checkpoint.set_dtype(part, DType::kF16);
+                             Plan plan = record_model(config, &checkpoint, dtype, max_drafts);
+                             for (Weight& weight : plan.weights) {
+                               if (weight.dtype == DType::kF16) weight.format = Format::kFp8Block;
+                             }
+                             return plan;
+                           }}));
+}
+
 // Adds what is particular to Flash-Next, with an n-gram table in every layer.
 ModelConfig as_flash(ModelConfig config, int rank, int ngram_width) {
   config.vocabulary = 40;
@@ -420,6 +458,7 @@ std::vector<TestModel> mixed_formats() {
           reordered("reordered", {"_proj", "k_proj", "mlp.up_proj", "in_proj_b", "lm_head"}),
           reordered("reordered_shared", {"shared_expert."}),
           quantised("q4_k_deep", deep, kQ4K),
+          sparse_in_mixed_formats(),
           w8a8(quantised("fp8_block_deep", deep, kFp8Block)),
           w8a8(quantised("fp8", config_in_multiples(256), kFp8)),
           w8a8(in_segments("mixed", 128, {kFp8Block, kFloat, kFp8, kFp8Block, kNvfp4}))};
@@ -433,7 +472,7 @@ std::vector<TestModel> wide_fp8() {
   };
   // A step of few rows leaves the last four of 136 tiles to clusters.
   return {model("gated", 256, 35 * 128), model("plain", 33 * 128, 128),
-          model("27b_ffn", 512, 17408)};
+          model("27b_ffn", 512, 17408), fp8_beside_bf16()};
 }
 
 std::vector<TestModel> flash_formats() {
@@ -444,6 +483,11 @@ std::vector<TestModel> flash_formats() {
       w8a8(quantised("flash_fp8_block", flash_in_multiples(), kFp8Block)),
       on_gpu_only(w8a8(
           flash_in_segments("flash_mixed", 128, {kFp8, kFp8Block, kFloat, kFp8Block, kNvfp4})))};
+}
+
+std::vector<TestModel> with_waiting_blocks() {
+  return {on_gpu_only(flash()),
+          on_gpu_only(w8a8(quantised("fp8", config_in_multiples(256), Format::kFp8)))};
 }
 
 std::vector<TestModel> other_caches() {

@@ -55,4 +55,7 @@ std::vector<TestModel> with_draft_heads();
 // Little more than a head, whose logits have a standard deviation of about `spread`.
 TestModel sampler(int vocabulary, float spread);
 
+// GPU models with kernels whose blocks wait for each other.
+std::vector<TestModel> with_waiting_blocks();
+
 }  // namespace strait::test_models

@@ -9,8 +9,8 @@ add_library(strait_cuda MODULE
   call.cc ceilings.cc cuda_backend.cc load_weights.cc mailbox.cc ngram_fetcher.cc resources.cc
   kernels/attention.cu kernels/copy_cache.cu kernels/embed.cu kernels/short_product.cu
   kernels/gdn_chunks.cu kernels/gdn_rows.cu kernels/gdn_step.cu kernels/gemm.cc kernels/gather.cu
-  kernels/index_store.cu kernels/matmul.cc kernels/decoding_matmul.cu
-  kernels/direct_matmul.cu mapped_matrix.cc kernels/matvec.cc kernels/ngram_layer.cu kernels/pack.cu
+  kernels/index_store.cu kernels/matmul.cc kernels/decoding_matmul.cu kernels/direct_matmul.cc
+  kernels/direct_kernel.cu mapped_matrix.cc kernels/matvec.cc kernels/ngram_layer.cu kernels/pack.cu
   kernels/read_streams.cu kernels/rotate.cu kernels/route.cu kernels/rowwise.cu kernels/sample.cu
   kernels/select_blocks.cu kernels/square_matmul.cu
   kernels/draft_rows.cu kernels/upload.cu kernels/utility.cu)

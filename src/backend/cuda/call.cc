@@ -70,13 +70,14 @@ void Gpu::launch(const void* kernel, dim3 grid, int threads, int shared, void* a
 }
 
 int Gpu::most_clusters(const void* kernel, int threads, int shared, unsigned cluster) {
+  const auto [known, is_new] = known_clusters.try_emplace({kernel, shared, cluster});
+  if (!is_new) return known->second;
   configure(kernel);
   cudaLaunchAttribute size = in_clusters(cluster);
   const cudaLaunchConfig_t config{cluster, dim3(threads), static_cast<size_t>(shared),
                                   stream,  &size,         1};
-  int count = 0;
-  check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
-  return count;
+  check(cudaOccupancyMaxActiveClusters(&known->second, kernel, &config));
+  return known->second;
 }
 
 Rows<std::byte> Call::bytes(ValueId id) const {

@@ -5,7 +5,9 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <map>
 #include <optional>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -45,6 +47,8 @@ struct WeightView {
   int padded_rows = 0;  // of all groups
   int row_bytes = 0;    // if it is row-major
 
+  STRAIT_PORTABLE bool is_bricks() const { return row_bytes == 0; }
+
   // The row whose FP8 scales are read in place of this one's, so that few come from memory.
   STRAIT_PORTABLE int scale_row(int row) const { return square_scales ? row & -128 : row; }
 };
@@ -62,13 +66,15 @@ struct Gpu {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that a block can have
   bool dependent_launch = false;
+  bool blocks_may_wait = false;  // for others of their kernel; see claim_waiting()
   std::byte* weights = nullptr;
   std::byte* cache = nullptr;
   std::byte* arena = nullptr;
   Exchange* exchange = nullptr;
   std::vector<uint8_t> square_scales;                        // of each weight; see WeightView
   std::unordered_map<const void*, int> static_shared_bytes;  // of each kernel that has run
-  bool took_smaller_half = false;                            // the latest kernel did
+  std::map<std::tuple<const void*, int, unsigned>, int> known_clusters;  // see most_clusters()
+  bool took_smaller_half = false;                                        // the latest kernel did
 
   // Two blocks of shared memory that fill a multiprocessor, with the 1,024 bytes that the driver
   // adds to each. Two of the larger do not fit.

@@ -37,8 +37,7 @@ Kernel find_kernel(std::string_view name) {
       {"quantise", quantise},
       {"gather", gather},
       {"route", route},
-      {"experts_up_matmul", matmul},
-      {"experts_down_matmul", matmul},
+      {"experts_matmul", matmul},
       {"rotate_store", rotate_store},
       {"attend_splits", attend},
       {"attend_tiles", attend},
@@ -89,6 +88,7 @@ class CudaBackend final : public Backend {
     gpu_ = {.stream = stream_.get(),
             .cublas = cublas_.get(),
             .dependent_launch = has_dependent_launch(),
+            .blocks_may_wait = waiting_ != nullptr,
             .weights = weights_.get(),
             .cache = cache_.get(),
             .arena = arena_.get(),
@@ -263,6 +263,7 @@ class CudaBackend final : public Backend {
 
   const Schedule& schedule_;
   const Limits& limits_;
+  Claim waiting_ = claim_waiting();
   Stream stream_ = make_stream();
   Cublas cublas_ = make_cublas();
   DeviceMemory weights_;
@@ -292,7 +293,7 @@ std::optional<DeviceInfo> probe() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
-  return DeviceInfo{properties.name, static_cast<int64_t>(free), has_fp8_products()};
+  return DeviceInfo{properties.name, static_cast<int64_t>(free), runs_hopper_code()};
 }
 
 std::unique_ptr<Backend> make(const Schedule& schedule, const TensorSource* source) {

@@ -32,6 +32,14 @@ Cublas make_cublas() {
   return Cublas(handle);
 }
 
+Claim claim_waiting() {
+  static std::atomic_flag claimed;
+  int is_shared = 0;
+  check(cudaDeviceGetAttribute(&is_shared, cudaDevAttrMpsEnabled, 0));
+  return {is_shared != 0 || claimed.test_and_set() ? nullptr : &claimed,
+          [](std::atomic_flag* flag) { flag->clear(); }};
+}
+
 Graph capture(cudaStream_t stream, const std::function<void()>& enqueue) {
   cudaGraph_t graph = nullptr;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed));

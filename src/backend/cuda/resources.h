@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <type_traits>
@@ -32,6 +33,11 @@ PinnedMemory allocate_pinned(int64_t bytes);
 Stream make_stream();
 Event make_event(unsigned flags);
 Cublas make_cublas();
+
+// Two kernels whose blocks wait for each other could each get a part of the card, and hang. So one
+// model of a process at a time may run such kernels, and none under MPS. Null if it may not.
+using Claim = std::unique_ptr<std::atomic_flag, void (*)(std::atomic_flag*)>;
+Claim claim_waiting();
 
 // Records what `enqueue` puts on the stream.
 Graph capture(cudaStream_t stream, const std::function<void()>& enqueue);

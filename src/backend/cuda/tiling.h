@@ -21,11 +21,29 @@ struct Tiling {
   STRAIT_PORTABLE bool is_gated(int tile) const { return 8 * tile < gated; }
 
   // Past the end it repeats the last rows.
+  STRAIT_PORTABLE int row_of(int tile, int half, int group) const {
+    const int plain = std::min(16 * tile + 8 * half, ((rows + 7) & -8) - 8);
+    return group * rows + (is_gated(tile) ? 8 * tile + half * gated : plain);
+  }
   STRAIT_PORTABLE TileRows rows_of(int tile, int group = 0) const {
-    const int first = group * rows;
-    if (is_gated(tile)) return {first + 8 * tile, first + 8 * tile + gated};
-    const int last = round_up(rows, 8) - 8;
-    return {first + std::min(16 * tile, last), first + std::min(16 * tile + 8, last)};
+    return {row_of(tile, 0, group), row_of(tile, 1, group)};
+  }
+};
+
+// A product of many rows takes a band of its input at a time, which stays in the L2 cache while the
+// weights pass.
+inline constexpr int kBandRows = 2048;
+
+struct TilePlace {
+  int of_input;
+  int of_weights;
+
+  // Of the tile with this index. The counts are of tiles.
+  STRAIT_PORTABLE static TilePlace of(int index, int inputs, int weights, int in_band) {
+    const int first = index / (in_band * weights) * in_band;
+    const int band = std::min(in_band, inputs - first);
+    index -= first * weights;
+    return {first + index % band, index / band};
   }
 };
 

@@ -57,37 +57,4 @@ class Barrier {
   uint64_t state_;
 };
 
-// How far a role has come through a ring of stages, each with a barrier for when it is full and one
-// for when it is empty.
-template <int kStages>
-class StageTurn {
- public:
-  STRAIT_DEVICE explicit StageTurn(uint64_t (&barriers)[2][kStages]) : barriers_(barriers) {}
-
-  STRAIT_DEVICE void open(int fillers, int emptiers) const {
-#pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) {
-      at(0, stage).open(fillers);
-      at(1, stage).open(emptiers);
-    }
-  }
-
-  STRAIT_DEVICE unsigned count() const { return count_; }
-  STRAIT_DEVICE int stage() const { return count_ % kStages; }
-  STRAIT_DEVICE int lap() const { return count_ / kStages; }
-  STRAIT_DEVICE Barrier& full() const { return at(0, stage()); }
-  STRAIT_DEVICE Barrier& empty() const { return at(1, stage()); }
-  STRAIT_DEVICE void await_full() const { full().await(lap()); }
-  STRAIT_DEVICE void await_empty() const { empty().await(lap() - 1); }
-  STRAIT_DEVICE void advance() { ++count_; }
-
- private:
-  STRAIT_DEVICE Barrier& at(int kind, int stage) const {
-    return reinterpret_cast<Barrier&>(barriers_[kind][stage]);
-  }
-
-  uint64_t (&barriers_)[2][kStages];
-  unsigned count_ = 0;
-};
-
 }  // namespace strait::cuda

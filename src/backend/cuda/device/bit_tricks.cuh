@@ -18,6 +18,8 @@ STRAIT_DEVICE uint32_t in_register(uint32_t constant) { return constant + thread
 
 STRAIT_PORTABLE constexpr uint32_t twice(uint32_t half) { return half << 16 | half; }
 
+STRAIT_DEVICE float two_to(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
 // Two bf16 that are 2^exponent.
 STRAIT_PORTABLE constexpr uint32_t twice_two_to(int exponent) {
   return twice((127 + exponent) << 7);
@@ -28,6 +30,16 @@ STRAIT_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c = twice(0x80
   uint32_t result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
+}
+
+// One half of a pair in both, which costs fma_pairs() no instruction.
+STRAIT_DEVICE uint32_t both_low(uint32_t pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+  return pair;
+}
+STRAIT_DEVICE uint32_t both_high(uint32_t pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+  return pair;
 }
 
 // Two FP8 bytes of a word as bf16. `selectors` picks each byte and, above it, its sign.

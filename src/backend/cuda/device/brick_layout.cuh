@@ -47,13 +47,23 @@ struct BrickLayout {
     const std::byte* next_;
   };
 
+  // Each lane of a quad works out the factors of one row's 32 columns, and passes them on.
   STRAIT_DEVICE static void decode(const std::byte* stage, int strip, Strip (&planes)[1]) {
+    constexpr int kStepsAFactor = Share::kScaleColumns == 16 ? 1 : 2;
     const Share halves[] = {Share(stage), Share(stage + kHalfBytes)};
+    const Share own(stage + quad_lane() % 2 * kHalfBytes);
+    const unsigned column = kPanelWidth * strip + quad_lane() / 2 * 32;
+    const uint32_t own_factors[] = {own.factors(column), own.factors(column + 16)};
+    uint32_t factors[2];
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        planes[0].at[step].at[i] = halves[i % 2].weights(8 * strip + 2 * step + i / 2);
+      for (int i = 0; i < 4; ++i) {
+        if (i < 2 && step % kStepsAFactor == 0)
+          factors[i] = __shfl_sync(kAllLanes, own_factors[step % 2], step / 2 * 2 + i, 4);
+        planes[0].at[step].at[i] =
+            halves[i % 2].quick_weights(8 * strip + 2 * step + i / 2, factors[i % 2]);
+      }
     }
   }
 };

@@ -31,9 +31,10 @@ struct BrickOrder {
     const int in_half = 16 / bits;
     const int field = index % in_half;
     if (codes == Codes::kE2M1) {
-      // Three codes are a shift away from where they must go. The fourth gets the bits left over.
-      const int at = field < 3 ? target(0, bit) - 3 * field : 10 + bit + bit / 2;
-      return {index / in_half, 16 * element + at};
+      // Three codes are a shift away from where they must go. The fourth gets the bits left over in
+      // the other half; see BrickShare::tiny_pair().
+      if (field < 3) return {index / in_half, 16 * element + target(0, bit) - 3 * field};
+      return {index / in_half, 16 * (1 - element) + (bit < 2 ? 13 : 8) + bit};
     }
     if (index < bits * in_half) return {index / in_half, 16 * element + field * bits + bit};
     // The last codes are made of the bits that each half has to spare.

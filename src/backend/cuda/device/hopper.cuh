@@ -97,6 +97,25 @@ STRAIT_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+#define STRAIT_EACH_WIDTH          \
+  STRAIT_CASE(16, STRAIT_FIRST_8)  \
+  STRAIT_CASE(32, STRAIT_FIRST_16) \
+  STRAIT_CASE(48, STRAIT_FIRST_24) \
+  STRAIT_CASE(64, STRAIT_FIRST_32) \
+  STRAIT_CASE(96, STRAIT_FIRST_48) \
+  STRAIT_CASE(128, STRAIT_FIRST_64)
+
+// visit(width) with the least of those that has so many columns.
+template <class Visit>
+STRAIT_DEVICE void with_width(int columns, Visit visit) {
+  if (columns <= 16) return visit(std::integral_constant<int, 16>{});
+  if (columns <= 32) return visit(std::integral_constant<int, 32>{});
+  if (columns <= 48) return visit(std::integral_constant<int, 48>{});
+  if (columns <= 64) return visit(std::integral_constant<int, 64>{});
+  if (columns <= 96) return visit(std::integral_constant<int, 96>{});
+  visit(std::integral_constant<int, 128>{});
+}
+
 // The first kColumns of `sums` take left right', over a row of two panels of bf16 or FP8. FP8 sums
 // start from 0, since the tensor cores add them up in fewer bits than f32 has.
 template <int kColumns, bool kFp8>
@@ -115,14 +134,26 @@ STRAIT_DEVICE void multiply_columns(Accumulator (&sums)[2], Shared left, Shared 
   }
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step) {
-    STRAIT_CASE(16, STRAIT_FIRST_8)
-    STRAIT_CASE(32, STRAIT_FIRST_16)
-    STRAIT_CASE(64, STRAIT_FIRST_32)
-    STRAIT_CASE(96, STRAIT_FIRST_48)
-    STRAIT_CASE(128, STRAIT_FIRST_64)
+    STRAIT_EACH_WIDTH
   }
 #undef STRAIT_CASE
 #undef STRAIT_STEP
+}
+
+// The same for one step of bf16, with the left operand in registers.
+template <int kColumns>
+STRAIT_DEVICE void multiply_columns(Accumulator (&sums)[2], const Fragment& a, Shared right,
+                                    int step) {
+#define STRAIT_CASE(columns, registers)                                                       \
+  if constexpr (kColumns == columns) {                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" registers \
+                 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"                                     \
+                 : STRAIT_SUMS(sums[0]), STRAIT_SUMS(sums[1])                                 \
+                 : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]),                    \
+                   "l"(describe(right) + 2 * step));                                          \
+  }
+  STRAIT_EACH_WIDTH
+#undef STRAIT_CASE
 }
 
 // The same for 128 columns of FP8, with the left operand in registers.

@@ -87,25 +87,27 @@ class LoneBrickProduct : public LoneRow {
   using Brick = BrickShare<kFormat>;
 
  public:
-  // Times 2^64, so that the products with tiny codes are normal floats.
   STRAIT_DEVICE void hold(uint4 pairs) {
-    const auto scaled = [](uint32_t pair) { return fma_pairs(pair, twice_two_to(64)); };
-    const Fragment x{scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
+    const uint4 raised = raised_for_step<Brick>(pairs, quad());
+    const Fragment x{raised.x, raised.y, raised.z, raised.w};
     spread(x);
     if constexpr (Brick::kHasZero || Brick::kHasOffsets) {
 #pragma unroll
       for (int brick = 0; brick < 2; ++brick) {
         float sums[4] = {};
-        mma(sums, filled_with(twice(kSumUnit)), x.at[2 * brick], x.at[2 * brick + 1]);
-        inputs_[brick] = {sums[0], sums[1]};
+        mma(sums, filled_with(twice(1)), x.at[2 * brick], x.at[2 * brick + 1]);
+        const auto lift = [&](int step) {
+          return two_to(Brick::order().lift(2 * quad_lane() + step));
+        };
+        inputs_[brick] = {sums[0] * lift(0), sums[1] * lift(1)};
       }
     }
   }
 
   STRAIT_DEVICE float2 times(const Span& span) const {
-    // For each half, the codes' part and the offsets': before the block's scales, and after.
+    // For each half, the codes' part and the offsets', before the block's factors.
     float2 of_block[2] = {};
-    float2 sums[2] = {};
+    float sums[2] = {};
 #pragma unroll
     for (int brick = 0; brick < 2; ++brick) {
       // Wide codes leave no registers to load both bricks at once.
@@ -115,49 +117,32 @@ class LoneBrickProduct : public LoneRow {
       float products[2][4] = {};
 #pragma unroll
       for (int step = 0; step < 8; ++step) {
-        multiply(products, 8 * brick + step,
-                 {halves[0].tiny_pair(2 * step), halves[1].tiny_pair(2 * step),
-                  halves[0].tiny_pair(2 * step + 1), halves[1].tiny_pair(2 * step + 1)});
+        multiply(products, 8 * brick + step, Brick::tiny_step(halves, step));
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         scale_steps(halves[half], own_steps(products, half), inputs_[brick], of_block[half]);
         if (Brick::kSharesBlocks && brick == 0) continue;
+        // The second brick may lie past the row's end.
+        const Brick scaled = span.brick<kFormat>(half, Brick::kSharesBlocks ? 0 : brick, lane_);
         const float2 parts = std::exchange(of_block[half], float2{});
-        sums[half].x += parts.x * halves[half].block_scale(own_column());
-        if constexpr (Brick::kHasOffsets)
-          sums[half].y += parts.y * halves[half].block_offset(own_column());
+        sums[half] += parts.x * scaled.block_scale(own_column());
+        if constexpr (Brick::kHasOffsets) sums[half] += parts.y * scaled.block_offset(own_column());
       }
     }
-    // With the input's 2^64, it makes up for the codes' 2^-133.
-    constexpr float kOfTiny = 0x1p69F;
-    const float of_codes =
-        kOfTiny / static_cast<float>(1 << Brick::order().lift(own_column() / 16));
-    const auto total = [&](float2 parts) {
-      float sum = parts.x * of_codes;
-      if constexpr (Brick::kHasOffsets) sum += parts.y * (kOfTiny / kSumUnit);
-      return sum;
-    };
-    return {total(sums[0]), total(sums[1])};
+    return {sums[0] * kOfTiny, sums[1] * kOfTiny};
   }
 
  private:
-  // The code that the sums of the input are made with.
-  static constexpr float kSumUnit = 128;
-
   STRAIT_DEVICE unsigned own_column() const { return lane_ % 4 * 32; }
 
-  // For one weight row, and the lane's even and odd step. The even step's lift stays in.
+  // For one weight row, and the lane's even and odd step.
   STRAIT_DEVICE void scale_steps(const Brick& brick, float2 products, float2 inputs,
                                  float2& parts) const {
-    constexpr int kEvenLift = Brick::order().lift(0);
-    constexpr float kOfOdd = 1.0F / (1 << (Brick::order().lift(1) - kEvenLift));
-    static_assert(!Brick::kHasZero || Brick::order().lift(2) == 0);
     const unsigned even = own_column();
     const unsigned odd = even + 16;
-    const float zero = brick.zero(even) / -kSumUnit;
+    const float zero = -brick.zero(even);
     if constexpr (Brick::kScaleColumns == 16) {
-      products.y *= kOfOdd;
       if constexpr (Brick::kHasZero) {
         products = {products.x + zero * inputs.x, products.y + zero * inputs.y};
       }
@@ -166,7 +151,7 @@ class LoneBrickProduct : public LoneRow {
       parts.y = fmaf(inputs.y, brick.group_offset(odd),
                      fmaf(inputs.x, brick.group_offset(even), parts.y));
     } else {
-      float codes = products.x + products.y * kOfOdd;
+      float codes = products.x + products.y;
       if constexpr (Brick::kHasZero) codes += zero * (inputs.x + inputs.y);
       if constexpr (Brick::kGroup == 0) {
         parts = {codes, inputs.x + inputs.y};
@@ -178,6 +163,7 @@ class LoneBrickProduct : public LoneRow {
   }
 
   unsigned lane_ = lane_id();  // read once, so that what follows from it leaves the loop of items
+  // The sums of the lane's steps in each brick, as codes of 1 would make them.
   float2 inputs_[2] = {};
 };
 

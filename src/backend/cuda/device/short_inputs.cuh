@@ -129,8 +129,6 @@ class LoneInput {
     STRAIT_DEVICE Keeper(const LoneInput&, bool is_first, float weight)
         : is_first_(is_first), weight_(weight) {}
 
-    STRAIT_DEVICE bool is_first_lane() const { return lane_ == 0; }
-
     STRAIT_DEVICE void keep(Shared place, float2 terms, bool exists) const {
       float& kept = *pointer_to<float>(place);
       const bool keeps = exists && lane_ % 4 < 2;
@@ -280,8 +278,6 @@ class SeveralInputs {
     STRAIT_DEVICE Keeper(const SeveralInputs& input, bool is_first, float /*weight*/)
         : is_first_(is_first), has_rows_(2 * quad_lane() < input.rows_) {}
 
-    STRAIT_DEVICE bool is_first_lane() const { return is_first_lane_; }
-
     STRAIT_DEVICE void keep(Shared place, float4 sums, bool exists) const {
       float4& kept = *pointer_to<float4>(place);
       const bool keeps = exists && has_rows_;
@@ -291,7 +287,6 @@ class SeveralInputs {
     }
 
    private:
-    bool is_first_lane_ = lane_id() == 0;
     bool is_first_;
     bool has_rows_;
   };

@@ -20,8 +20,7 @@ class Span {
   // By a multiple of 1,024 bytes.
   STRAIT_DEVICE Span moved(int bytes) const {
     Span span = *this;
-    span.upper_ += bytes;
-    span.lower_ += bytes;
+    span.further_ += bytes;
     span.blocks_ += bytes;
     span.scales_ += bytes;
     return span;
@@ -39,7 +38,8 @@ class Span {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int byte = (16 * step + i / 2 * 8 + 2 * quad_lane()) * sizeof(T);
-          const Shared chunk = (i % 2 == 0 ? upper_ : lower_) + byte / 128 * Panel::kHalfBytes;
+          const Shared chunk =
+              (i % 2 == 0 ? upper_ : lower_) + further_ + byte / 128 * Panel::kHalfBytes;
           const T* pair = pointer_to<T>(Panel::address(chunk, quad(), byte % 128));
           split(pair[0], pair[1], planes, i);
         }
@@ -72,7 +72,7 @@ class Span {
   STRAIT_DEVICE BrickShare<kFormat> brick(int half, int index, unsigned lane) const {
     return BrickShare<kFormat>(
         pointer_to<std::byte>((half == 0 ? upper_ : lower_) + index * BrickShare<kFormat>::kBytes),
-        lane);
+        lane, further_);
   }
 
  private:
@@ -89,9 +89,22 @@ class Span {
 
   Shared upper_;
   Shared lower_;
-  Shared blocks_;  // what the lane gives ldmatrix
+  int further_ = 0;  // than those two
+  Shared blocks_;    // what the lane gives ldmatrix
   Shared scales_;
 };
+
+// The input of a brick's step is raised by 2^64, so that its products with the tiny codes are
+// normal floats, and lowered by the step's lift. kOfTiny makes up for the rest of the codes'
+// 2^-133.
+inline constexpr float kOfTiny = 0x1p69F;
+
+template <class Brick>
+STRAIT_DEVICE uint4 raised_for_step(uint4 pairs, int step) {
+  const uint32_t by = twice_two_to(64 - Brick::order().lift(step));
+  return {fma_pairs(pairs.x, by), fma_pairs(pairs.y, by), fma_pairs(pairs.z, by),
+          fma_pairs(pairs.w, by)};
+}
 
 // FP8 codes become f16 in one instruction, so their input does too. With the warp's largest element
 // moved to 2^14, all those down to 2^-31 of it stay exact.

@@ -27,8 +27,12 @@ class HeldRows {
   // sums += a times columns 16 step to 16 step + 15.
   template <class T = Act>
   STRAIT_DEVICE void multiply(float (&sums)[4], const Fragment& a, int step) const {
+    mma<T>(sums, a, operand(step).x, operand(step).y);
+  }
+
+  STRAIT_DEVICE uint2 operand(int step) const {
     const Fragment& x = two_steps_[step / 2];
-    mma<T>(sums, a, x.at[step % 2 * 2], x.at[step % 2 * 2 + 1]);
+    return {x.at[step % 2 * 2], x.at[step % 2 * 2 + 1]};
   }
 
  private:
@@ -75,44 +79,95 @@ class Fp8Product : public HeldRows<kSpanBytes> {
   float2 units_{};  // of the lane's two rows
 };
 
-// The tensor cores take the codes, and each run's scale multiplies its sum.
+// The tensor cores take the codes while they are tiny, and each run's scale multiplies its sums. A
+// lane works out the factors of only its own 32 columns of a brick. The scales go round the quad;
+// the offsets lie as one more MMA wants them, which takes them times the sums of the input.
 template <Format kFormat>
 class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
   using Brick = BrickShare<kFormat>;
+  static constexpr bool kIsShifted = Brick::kHasZero || Brick::kHasOffsets;
+  static constexpr int kRuns = Brick::kScaleColumns == 16 ? 2 : 1;  // in a lane's columns
 
  public:
+  STRAIT_DEVICE static void put(Shared row, int index, uint4 bits) {
+    HeldRows::put(row, index, raised_for_step<Brick>(bits, lane_id() / 2));
+  }
+
+  // Column i of this product adds up step i of each brick, as codes of 1 would.
+  STRAIT_DEVICE void hold(Shared first_row, int rows) {
+    HeldRows::hold(first_row, rows);
+    if constexpr (kIsShifted) {
+      float sums[4] = {};
+#pragma unroll
+      for (int step = 0; step < 8; ++step) {
+        const uint32_t ones = lane_ / 4 == step ? twice(1 << Brick::order().lift(step)) : 0;
+        mma(sums, {operand(step).x, operand(8 + step).x, operand(step).y, operand(8 + step).y},
+            ones, ones);
+      }
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        inputs_[run] = kRuns == 2 ? float2{sums[run], sums[2 + run]}
+                                  : float2{sums[0] + sums[1], sums[2] + sums[3]};
+      }
+    }
+  }
+
   STRAIT_DEVICE float4 times(const Span& span) const {
     float sums[4] = {};
+    float offsets[kRuns][4];
 #pragma unroll
     for (int brick = 0; brick < 2; ++brick) {
-      if (brick > 0) __syncwarp();  // there are no registers to load both bricks at once
+      if (Brick::kBits > 4 && brick > 0)
+        __syncwarp();  // there are no registers to load both at once
       const Brick halves[] = {span.brick<kFormat>(0, brick, lane_),
                               span.brick<kFormat>(1, brick, lane_)};
+      float scales[kRuns][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) {
+        const Brick& half = halves[i % 2];
+        const unsigned column = lane_ % 4 * 32 + i / 2 * 16;
+        const float scale = scales[i / 2][i % 2] = half.scale(column);
+        offsets[i / 2][2 * brick + i % 2] = half.offset_of_codes(column, scale);
+      }
 #pragma unroll
       for (int column = 0; column < Bricks::kColumns; column += Brick::kScaleColumns) {
         float products[4] = {};
-        float inputs[4] = {};
 #pragma unroll
-        for (int step = column / 16; step < (column + Brick::kScaleColumns) / 16; ++step) {
-          multiply(products,
-                   {halves[0].pair(2 * step), halves[1].pair(2 * step),
-                    halves[0].pair(2 * step + 1), halves[1].pair(2 * step + 1)},
-                   8 * brick + step);
-          if constexpr (Brick::kHasOffsets)
-            multiply(inputs, filled_with(twice_two_to(0)), 8 * brick + step);
-        }
+        for (int step = column / 16; step < (column + Brick::kScaleColumns) / 16; ++step)
+          multiply(products, Brick::tiny_step(halves, step), 8 * brick + step);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          sums[i] += products[i] * halves[i / 2].pair_scale(column);
-          if constexpr (Brick::kHasOffsets) sums[i] += inputs[i] * halves[i / 2].offset(column);
+        for (int half = 0; half < 2; ++half) {
+          const float scale =
+              __shfl_sync(kAllLanes, scales[column / 16 % kRuns][half], column / 32, 4);
+          sums[2 * half] += products[2 * half] * scale;
+          sums[2 * half + 1] += products[2 * half + 1] * scale;
         }
       }
     }
-    return {sums[0], sums[1], sums[2], sums[3]};
+    if constexpr (kIsShifted) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) add_offsets(sums, offsets[run], inputs_[run]);
+    }
+    return {sums[0] * kOfTiny, sums[1] * kOfTiny, sums[2] * kOfTiny, sums[3] * kOfTiny};
   }
 
  private:
+  // An MMA reads 11 bits of a float, so two more take the next 11 of each side.
+  STRAIT_DEVICE static void add_offsets(float (&sums)[4], const float (&offsets)[4],
+                                        float2 inputs) {
+    const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xFFFFE000); };
+    const float4 whole{offsets[0], offsets[1], offsets[2], offsets[3]};
+    float terms[4] = {};
+    mma_floats(terms, {rest(whole.x), rest(whole.y), rest(whole.z), rest(whole.w)}, inputs.x,
+               inputs.y);
+    mma_floats(terms, whole, rest(inputs.x), rest(inputs.y));
+    mma_floats(terms, whole, inputs.x, inputs.y);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] += terms[i];
+  }
+
   unsigned lane_ = lane_id();
+  float2 inputs_[kRuns];  // of the quad's row, in each brick
 };
 
 template <class T, int kPlanes>

@@ -189,7 +189,8 @@ STRAIT_DEVICE uint64_t describe(Shared start) {
   ",%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9"
 #define STRAIT_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define STRAIT_FIRST_16 STRAIT_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define STRAIT_FIRST_32 STRAIT_FIRST_16 ",%16,%17,%18,%19" STRAIT_TEN(2) ",%30,%31"
+#define STRAIT_FIRST_24 STRAIT_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define STRAIT_FIRST_32 STRAIT_FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define STRAIT_FIRST_48 \
   STRAIT_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define STRAIT_FIRST_64 STRAIT_FIRST_48 ",%48,%49" STRAIT_TEN(5) ",%60,%61,%62,%63"

@@ -26,12 +26,17 @@ inline constexpr int kFirstBrickFormat = 3;
 inline constexpr int kFormatCount = kFormats.size();
 
 #pragma nv_exec_check_disable
+template <class Visit>
+STRAIT_PORTABLE __forceinline__ void with_bricks(const WeightView& matrix, Visit visit) {
+  with_bricks<kFirstBrickFormat, kFormatCount>(static_cast<int>(matrix.format), visit);
+}
+
+#pragma nv_exec_check_disable
 template <bool kMayBeBricks = true, class Visit>
 STRAIT_PORTABLE __forceinline__ void with_layout(const WeightView& matrix, Visit visit) {
   static_assert(is_fp8(Format{1}) && is_fp8(Format{2}) && !is_fp8(Format{kFirstBrickFormat}));
   if constexpr (kMayBeBricks) {
-    if (const int format = static_cast<int>(matrix.format); format >= kFirstBrickFormat)
-      return with_bricks<kFirstBrickFormat, kFormatCount>(format, visit);
+    if (static_cast<int>(matrix.format) >= kFirstBrickFormat) return with_bricks(matrix, visit);
   }
   if (matrix.format != Format::kFloat) {
     visit(Fp8Layout{});

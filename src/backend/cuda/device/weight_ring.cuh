@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/device/hopper.cuh"
+#include "backend/cuda/device/turn.cuh"
 #include "backend/cuda/kernels/short_product.h"
 #include "plan/cuda_packing.h"
 
@@ -40,45 +41,11 @@ struct Share {
   }
 };
 
-// A place in the ring.
-class Turn {
- public:
-  // Each warp opens those of a stage.
-  STRAIT_DEVICE static void open_barriers(int warp) {
-    if (warp >= kMostStages || lane_id() != 0) return;
-    barriers()[warp][0].open(kWarp);
-    barriers()[warp][1].open(kWarps);
-  }
-
-  STRAIT_DEVICE explicit Turn(const Part& part)
-      : stage_bytes_(pinned(part.stage_bytes)),
-        end_(pinned(part.stages * part.stage_bytes)),
-        barriers_(pinned(shared_address(barriers()))) {}
-
-  STRAIT_DEVICE int lap() const { return lap_; }
-  STRAIT_DEVICE int offset() const { return offset_; }
-  STRAIT_DEVICE Barrier& full() const { return pointer_to<Barrier>(barriers_)[0]; }
-  STRAIT_DEVICE Barrier& empty() const { return pointer_to<Barrier>(barriers_)[1]; }
-  STRAIT_DEVICE void advance() {
-    const bool wraps = (offset_ += stage_bytes_) == end_;
-    barriers_ = wraps ? barriers_ & ~Shared{sizeof(Barriers) - 1} : barriers_ + 2 * sizeof(Barrier);
-    if (wraps) offset_ = 0, ++lap_;
-  }
-
- private:
-  using Barriers = Barrier[kMostStages][2];
-
-  STRAIT_DEVICE static Barriers& barriers() {
-    __shared__ alignas(sizeof(Barriers)) Barriers full_and_empty;
-    return full_and_empty;
-  }
-
-  int stage_bytes_;
-  int end_;
-  Shared barriers_;
-  int offset_ = 0;
-  int lap_ = 0;
-};
+STRAIT_DEVICE Turn first_turn(const Part& part) {
+  Turn turn({part.stage_bytes, part.stages});
+  turn.pin();
+  return turn;
+}
 
 // In the first stage. The warps that share a copy have their upper halves and then their lower
 // ones.
@@ -99,12 +66,13 @@ class Copier {
       : part_(part),
         map_(map),
         tiling_{pinned(part.tiling.rows), pinned(part.tiling.gated)},
-        is_bricks_(pinned(part.matrix.row_bytes == 0)),
-        target_(place_of_half(part, quad(), quad_lane() / 2)),
+        is_bricks_(pinned(part.matrix.is_bricks())),
+        target_(place_of_half(part, quad(), half_)),
         scales_target_(place_of_scales(quad()) + 16 * quad_lane()),
         scale_rows_(pinned(part.matrix.scale_row(-1))),
-        row_of_bricks_(pinned(ceil_div<unsigned>(part.matrix.columns, Bricks::kColumns) *
-                              (part.half_bytes >> 1))) {}
+        row_step_(pinned(is_bricks_ ? ceil_div<unsigned>(part.matrix.columns, Bricks::kColumns) *
+                                          (part.half_bytes >> 1)
+                                    : 4)) {}
 
   // At a span of a row, in the step to come.
   STRAIT_DEVICE void aim(int span, bool exists) {
@@ -129,10 +97,9 @@ class Copier {
   template <class Wait>
   STRAIT_DEVICE void copy(int tile, int group, const Turn& turn, Wait wait) const {
     const bool exists = exists_ && 16 * tile < tiling_.rows;
-    const TileRows rows = tiling_.rows_of(tile, group);
-    const int row = quad_lane() < 2 ? rows.upper : rows.lower;
-    const std::byte* source = source_ + (is_bricks_ ? int64_t{row >> 3} * row_of_bricks_
-                                                    : int64_t{row & scale_rows_} * 4);
+    const int row = tiling_.row_of(tile, half_, group);
+    const std::byte* source =
+        source_ + uint64_t{unsigned(is_bricks_ ? row >> 3 : row & scale_rows_)} * row_step_;
     asm volatile("" : "+l"(source));
     wait();
     copy_codes(row, source, exists, turn);
@@ -187,10 +154,11 @@ class Copier {
   const CUtensorMap& map_;
   Tiling tiling_;
   bool is_bricks_;
+  int half_ = quad_lane() / 2;
   Shared target_;
   Shared scales_target_;
   int scale_rows_;     // a mask
-  int row_of_bricks_;  // in bytes
+  unsigned row_step_;  // in bytes, to the next row of bricks or of scales
   int span_;
   bool exists_;
   bool has_scales_;
@@ -211,19 +179,20 @@ STRAIT_DEVICE void copy_weights(const Arguments& a, const Share& share,
   const int group_items = first_part.group_items;
   const int tiles_an_item = share.tile(1, 0) - share.tile(0, 0);
   const int leads[] = {pinned<int>(first_part.early_lead), pinned<int>(first_part.lead)};
-  Turn turn(first_part);
+  Turn turn = first_turn(first_part);
   Turn oldest = turn;
   int on_their_way = 0;
   const auto await_room = [&] {
     if (on_their_way < (turn.lap() == 0 ? leads[0] : leads[1])) {
       ++on_their_way;
     } else {
-      oldest.full().await(oldest.lap());
+      oldest.await_full();
       oldest.advance();
     }
-    turn.empty().await(turn.lap() - 1);
+    turn.await_empty();
   };
-  int experts = -1;
+  int experts = 0;
+  bool knows_experts = false;
 #pragma unroll 1
   for (int group = 0; group < share.items; group += group_items) {
 #pragma unroll 1
@@ -237,7 +206,7 @@ STRAIT_DEVICE void copy_weights(const Arguments& a, const Share& share,
         const int choice = quotient(span, part.row_spans);
         copier.aim(span - choice * part.row_spans, span < part.spans);
         int tile = share.tile(group, quad());
-        if (routed && experts < 0) experts = learn_experts();
+        if (routed && !std::exchange(knows_experts, true)) experts = learn_experts();
         const int expert = routed ? __shfl_sync(kAllLanes, experts, first_choice + choice) : 0;
 #pragma unroll 1
         for (int left = min(group_items, share.items - group); left > 0; --left) {

@@ -1,6 +1,7 @@
-// Products with many rows whose weights have to be decoded, and those of experts on cards other
-// than Hopper. A block multiplies 128 weight rows by up to 128 activation rows. Where that
-// makes too few blocks, those of a cluster share the columns.
+// Products with many rows that neither Hopper's direct kernel nor cuBLASLt takes: F16, F32, FP8
+// with a bf16 input, and on other cards all experts and bricks. A block multiplies 128 weight rows
+// by up to 128 activation rows. Where that makes too few blocks, those of a cluster share the
+// columns.
 #include "backend/cuda/device/weight_layouts.cuh"
 #include "backend/cuda/kernels/products.h"
 
@@ -238,8 +239,7 @@ void decoding_matmul(const Call& call, const Product& product, int rows) {
     const auto* kernel = reinterpret_cast<const void*>(decoding_kernel<Layout>);
     a.stage_bytes = Stage<Layout>::bytes(a.strip_bytes);
     a.stages = std::clamp((call.gpu.shared_bytes / 2 - 2048) / a.stage_bytes, 2, kMaxStages);
-    // Only the code for Hopper has FP8 products, or clusters.
-    a.splits = a.routed || !call.schedule.options.fp8_products
+    a.splits = a.routed || !call.schedule.options.hopper
                    ? 1
                    : splits_for(call.gpu, kernel, a, blocks * row_tiles,
                                 ceil_div(a.matrix.columns, Layout::kColumns));

@@ -10,6 +10,7 @@ struct ExpertTiles {
     int32_t expert;
     int32_t first;
     int32_t count;
+    int32_t finished;  // so many parts of its gated product are in memory
   };
 
   int32_t* order = nullptr;

@@ -3,7 +3,7 @@
 // those add to S is worked out from the products of keys and queries. S is written when the list is
 // full, which nearly halves the traffic.
 #include "backend/cuda/device/gdn.cuh"
-#include "backend/cuda/device/tensor_cores.cuh"
+#include "backend/cuda/device/hopper.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
@@ -19,6 +19,7 @@ static_assert(kPendingRows == 8 && kMaxShortRows == 8, "a quad has a row");
 constexpr int kGatesWarp = 3;
 
 struct Arguments {
+  CUtensorMap states;  // of all slots, if heads have the full size
   StepTables step;
   Convolution conv;
   Gates gates;
@@ -31,20 +32,24 @@ struct Arguments {
 using Vector = Act[kSize + 16];
 
 struct Memory {
-  // Of each thread's two rows of S, four floats in every 16.
-  float4 state[kSteps][2][kThreads];
+  std::byte state[kSize * sizeof(float) / kPanelRowBytes][kSize][kPanelRowBytes];  // as panels
   Vector pending_keys[kPendingRows];
   Vector keys[kMaxShortRows];
   Vector queries[kMaxShortRows];
   Vector values[kMaxShortRows];  // and then the results
   float decays[kMaxShortRows];
   float betas[kMaxShortRows];
+  Barrier state_landed;
   // A copy of the argument, which after the wait would miss the constant cache.
   alignas(OutputNorm) std::byte output[sizeof(OutputNorm)];
 };
 
 STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
 STRAIT_DEVICE OutputNorm& output_norm() { return reinterpret_cast<OutputNorm&>(memory().output); }
+
+STRAIT_PORTABLE bool has_full_heads(const DeltaState& state) {
+  return state.shape.key_size == kSize && state.shape.value_size == kSize;
+}
 
 // A lane's four channels of q, k or v, through the convolution.
 class Channels {
@@ -149,13 +154,14 @@ class Channels {
 // value elements 2 quad_lane() and the next of each eight.
 class State {
  public:
-  STRAIT_DEVICE State(const DeltaState& stored, const StepTables::Member& sequence, int head,
-                      int warp)
-      : stored_(stored),
+  STRAIT_DEVICE State(const Arguments& a, const StepTables::Member& sequence, int head, int warp)
+      : stored_(a.state),
         head_(head),
         first_element_(16 * warp),
         rows_(sequence.rows),
-        query_factor_(pinned(static_cast<float>(stored.shape.key_size))) {
+        query_factor_(pinned(static_cast<float>(a.state.shape.key_size))) {
+    fetch(sequence, a.states);
+    const DeltaState& stored = a.state;
     const int pending = sequence.position - sequence.folded;
     const int size = stored.shape.value_size;
     const float* deltas = stored.pending_delta(sequence.slot, head, 2 * quad_lane()) + element(0);
@@ -172,21 +178,6 @@ class State {
       kept_ = stored.pending_delta(sequence.slot, head, kept_as) + first_element_ + 2 * quad_lane();
       kept_elements_ = size - first_element_;
     }
-  }
-
-  STRAIT_DEVICE void fetch(const Sequence& sequence) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float* source = stored_.row(sequence.slot, head_, element(half)) + 4 * quad_lane();
-      const bool exists = element(half) < stored_.shape.value_size && sequence.position > 0;
-      const int end = exists ? stored_.shape.key_size - 4 * quad_lane() : 0;
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        copy_async(shared_address(&memory().state[step][half][threadIdx.x]), source + 16 * step,
-                   16 * step < end);
-      }
-    }
-    commit_copies();
   }
 
   // Makes the state before the new rows `decay_` S + `pending_` keys'.
@@ -211,10 +202,11 @@ class State {
     float with_pending[4] = {};
     float with_keys[4] = {};
     float with_queries[4] = {};
+    if (by_engine_) memory().state_landed.await(0);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const auto four_of = [&](const Vector(&rows)[8]) {
-        return reinterpret_cast<const uint2&>(rows[quad()][16 * step + 4 * quad_lane()]);
+        return reinterpret_cast<const uint2&>(rows[quad()][column_of(step)]);
       };
       const uint2 key = four_of(memory().keys);
       const uint2 query = four_of(memory().queries);
@@ -228,7 +220,7 @@ class State {
       };
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float4 state = memory().state[step][half][threadIdx.x];
+        const float4 state = *pointer_to<float4>(place_of(half, column_of(step)));
         mma_floats(with_state[half][0], floats(key.x, query.x), state.x, state.y);
         mma_floats(with_state[half][1], floats(key.y, query.y), state.z, state.w);
       }
@@ -285,8 +277,8 @@ class State {
           mma(added, deltas[plane], keys.at[2 * eight], keys.at[2 * eight + 1]);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float2 old = reinterpret_cast<const float2*>(
-              &memory().state[step][half][threadIdx.x - quad_lane()])[4 * eight + quad_lane()];
+          const float2 old =
+              *pointer_to<float2>(place_of(half, 16 * step + 8 * eight + 2 * quad_lane()));
           if (element(half) >= stored_.shape.value_size || 16 * step + 8 * eight >= size) continue;
           // __stcs, which clang's headers lack.
           asm volatile("st.global.cs.v2.f32 [%0], {%1,%2};" ::"l"(target + 8 * half * size +
@@ -300,8 +292,50 @@ class State {
   }
 
  private:
+  // The copy engine has a queue of its own. In the threads' queue, each of the small loads of all
+  // blocks on the multiprocessor would wait for a state.
+  STRAIT_DEVICE void fetch(const Sequence& sequence, const CUtensorMap& states) {
+#ifdef STRAIT_HOPPER
+    by_engine_ = has_full_heads(stored_) && sequence.position > 0;
+    if (by_engine_) {
+      if (first_element_ == 16 * (kSteps - 1) && elect_lane()) {
+        memory().state_landed.open(1);
+        fence_for_engines();
+        memory().state_landed.arrive_expecting(sizeof(Memory::state));
+        copy_box(shared_address(memory().state), states,
+                 sequence.slot * (stored_.slots.stride / kSize) + head_ * kSize, 0, kReadOnce,
+                 memory().state_landed);
+      }
+      return;
+    }
+#endif
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float* source = stored_.row(sequence.slot, head_, element(half));
+      const bool exists = element(half) < stored_.shape.value_size && sequence.position > 0;
+      const int end = exists ? stored_.shape.key_size : 0;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int column = column_of(step);
+        copy_async(place_of(half, column), source + column, column < end);
+      }
+    }
+    commit_copies();
+  }
+
   // The rows of S that the lane loads.
   STRAIT_DEVICE int element(int half) const { return first_element_ + quad() + 8 * half; }
+
+  // The first of the lane's four key elements in a step. In this order neither the state's loads
+  // nor the keys' share a bank.
+  STRAIT_DEVICE static int column_of(int step) {
+    return 32 * (step / 2) + 8 * quad_lane() + 4 * (step % 2 ^ quad_lane() / 2);
+  }
+
+  STRAIT_DEVICE Shared place_of(int half, unsigned column) const {
+    return shared_address(memory().state[column / 32][element(half)]) +
+           (column % 32 * 4 ^ quad() * 16);
+  }
 
   // Of products with eight vectors, that of the quad's key (0) or query (1) with one.
   STRAIT_DEVICE static float with_row(const float (&products)[4], int part, int row) {
@@ -354,6 +388,7 @@ class State {
   float2 fresh_[2] = {};  // ... and these of the quad's new row.
   float* kept_;
   int kept_elements_ = 0;
+  bool by_engine_ = false;
 };
 
 // Half a warp takes a row's pending key, and later a new row's result and its key.
@@ -452,14 +487,13 @@ STRAIT_DEVICE void prepare_rows(const Arguments& a, const StepTables::Member& se
 __global__ void __launch_bounds__(kThreads, 3)
     gdn_step_kernel(const __grid_constant__ Arguments a) {
   const int warp = warp_id();
-  touch_arguments(a, warp);
+  touch_arguments(a, warp + sizeof(a.states) / 64);
   const int head = blockIdx.x;
   const StepTables::Member sequence = a.step.sequences[blockIdx.y];
   const int sequences = a.step.header->short_sequences;
   if (a.early) let_next_start();
   if (blockIdx.y >= sequences) return await_previous();
-  State state(a.state, sequence, head, warp);
-  state.fetch(sequence);
+  State state(a, sequence, head, warp);
   RowEnds ends;
   prepare_rows(a, sequence, head, warp, state, ends);
   __syncthreads();
@@ -480,9 +514,16 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 void gdn_step(const Call& call) {
   const DeltaState state = DeltaState::of(call);
+  const WeightView rows{
+      .data = reinterpret_cast<const std::byte*>(state.slots.data),
+      .padded_rows = call.schedule.options.limits.slots * (state.slots.stride / kSize),
+      .row_bytes = kSize * sizeof(float)};
+  const CUtensorMap states = has_full_heads(state)
+                                 ? map_matrix(call, rows, kSize, rows.row_bytes / kCudaChunkBytes)
+                                 : CUtensorMap{};
   call.start_on_half(gdn_step_kernel, dim3(state.shape.value_heads, call.shape.short_sequences),
                      kThreads, sizeof(Memory),
-                     {call.step, Convolution::of(call), Gates::of(call), state,
+                     {states, call.step, Convolution::of(call), Gates::of(call), state,
                       OutputNorm::of(call), call.may_let_next_start_early()},
                      /*idle_warps=*/0);
 }

@@ -91,6 +91,6 @@ void stamp_time(Gpu& gpu, uint64_t* nanoseconds);
 
 // What the code that this device runs was compiled with.
 bool has_dependent_launch();
-bool has_fp8_products();
+bool runs_hopper_code();
 
 }  // namespace strait::cuda

@@ -1,8 +1,10 @@
 // Projections of many rows: lists a launch's products, and gives each to a kernel that can read it.
 #include <array>
 
+#include "backend/cuda/kernels/direct_matmul.h"
 #include "backend/cuda/kernels/kernels.h"
 #include "backend/cuda/kernels/products.h"
+#include "plan/ledger.h"
 
 namespace strait::cuda {
 namespace {
@@ -30,7 +32,7 @@ class Launcher {
     const Rows<int32_t> experts = call_.value<int32_t>(op.experts);
     const int chosen = experts.width;
     const auto inputs = static_cast<int>(call_.schedule.plan.values[op.x].width / matrix.columns);
-    const Result out = Result::of(call_, op.out);
+    const Result out = gated ? Result::of(call_, op.out) : Result{call_.value(op.out)};
     rows_ = call_.rows(op.x);
     const Product product{.matrix = matrix,
                           .width = gated ? matrix.rows / 2 : matrix.rows,
@@ -41,13 +43,10 @@ class Launcher {
                           .routes_a_row = chosen / inputs,
                           .out = {by_route(out.plain, chosen), by_route(out.codes, chosen),
                                   by_route(out.scales, chosen)}};
-    // Bricks are read three times as fast for one row as they are decoded for many.
-    const int groups = matrix.padded_rows / matrix.rows;
-    if (matrix.row_bytes == 0 && 2 * rows_ * chosen <= 3 * groups) {
-      routes_matvec(call_, product, experts, rows_);
-    } else {
-      add(product);
-    }
+    const bool by_routes = !out.codes && suits_routes(matrix, chosen);
+    const bool awaits_input = count_ > 0 && direct_[0].gated;
+    if (awaits_input && (by_routes || !call_.gpu.blocks_may_wait)) finish();
+    by_routes ? routes_matvec(call_, product, experts, rows_) : add(product);
   }
 
   void add_project(const op::Project& project) {
@@ -93,14 +92,28 @@ class Launcher {
         direct_[left++] = product;
       }
     }
-    if (left > 0) direct_matmul(call_, std::span(direct_).first(left), rows_);
+    count_ = 0;
+    if (left > 0) direct::multiply(call_, std::span(direct_).first(left), rows_);
   }
 
  private:
+  // A product for each route reads some experts again, but decodes them in half the instructions.
+  // It wins while the bytes that it reads for a brick stay under what a direct product's time is
+  // worth.
+  bool suits_routes(const WeightView& matrix, int chosen) const {
+    if (!matrix.is_bricks()) return false;
+    constexpr int kLeastBytes = 576;  // narrower bricks are no quicker
+    const int worth = call_.schedule.options.hopper ? 1100 : 2200;
+    const double reads =
+        rows_ * chosen / evenly_routed_experts(matrix.padded_rows / matrix.rows, chosen, rows_);
+    return reads * std::max(Bricks(layout_of(matrix.format)).bytes(), kLeastBytes) <= worth;
+  }
+
   void add(const Product& p) {
     const bool suits_library = is_bf16(p.matrix) && is_bf16(p.bias) && !p.routed;
     const bool readable =
-        call_.schedule.options.fp8_products && !p.logits && (p.x_scales || is_bf16(p.matrix));
+        call_.schedule.options.hopper &&
+        (p.matrix.is_bricks() || (!p.logits && (p.x_scales || is_bf16(p.matrix))));
     const bool in_company = call_.launch.ops.size() > 1;
     if (readable && (!suits_library || in_company || rows_ <= kMostDirectRows)) {
       direct_.at(count_++) = p;
@@ -138,10 +151,10 @@ class Launcher {
 
 void matmul(const Call& call) {
   Launcher launcher(call);
+  if (const auto* up = call.launch.find<op::ExpertsUp>()) launcher.add_experts(*up, true);
   // Backwards, which puts the bf16 parts first. Their tiles take the longest.
   for (auto op = call.launch.ops.rbegin(); op != call.launch.ops.rend(); ++op) {
     if (const auto* project = std::get_if<op::Project>(&*op)) launcher.add_project(*project);
-    if (const auto* up = std::get_if<op::ExpertsUp>(&*op)) launcher.add_experts(*up, true);
     if (const auto* down = std::get_if<op::ExpertsDown>(&*op)) launcher.add_experts(*down, false);
   }
   launcher.finish();

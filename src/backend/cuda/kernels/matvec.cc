@@ -13,16 +13,13 @@ namespace {
 
 using namespace short_product;  // NOLINT(google-build-using-namespace)
 
-// The kernel's own arrays, with the ring's alignment.
-constexpr int kStaticBytes = 1024;
-
 Part part_of(const WeightView& matrix, Rows<Act> x, int gated = 0) {
   Part part{.matrix = matrix, .x = x, .tiling = {matrix.rows, gated}};
   const bool is_float = matrix.format == Format::kFloat;
   part.span_columns = is_float ? kSpanBytes / size_of(matrix.dtype) : kMostSpanColumns;
   part.spans = part.row_spans = ceil_div(matrix.columns, part.span_columns);
   part.half_bytes =
-      matrix.row_bytes > 0 ? 8 * kSpanBytes : 2 * Bricks(layout_of(matrix.format)).bytes();
+      matrix.is_bricks() ? 2 * Bricks(layout_of(matrix.format)).bytes() : 8 * kSpanBytes;
   part.stage_bytes = kWarps * (2 * part.half_bytes + (is_fp8(matrix.format) ? kSpanScaleBytes : 0));
   return part;
 }
@@ -74,7 +71,7 @@ void form_teams(const Arguments& a, Part& part) {
   part.team_shift = part.copy_shift = kWarpsShift;
   if (a.routes == Routes::kOld) {
     // A box of the copy engine must not pass from one expert's row to the next.
-    if (part.matrix.row_bytes > 0)
+    if (!part.matrix.is_bricks())
       part.copy_shift = std::min(std::countr_zero<unsigned>(part.row_spans), kWarpsShift);
     // A narrow shared expert of floats then leaves room for more items of the others.
     if (part.matrix.format == Format::kFloat)
@@ -107,11 +104,11 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
   const int steps_bytes = steps * kWarps * static_cast<int>(sizeof(short_product::Step));
   const int beside =
       a.staging_bytes() + steps_bytes + std::min(group_items, kLeastGroupItems) * a.partial_bytes();
-  int room = gpu.smaller_half() - kStaticBytes;
-  if (room - beside < 2 * stage) room = gpu.shared_bytes - kStaticBytes;
+  int room = gpu.smaller_half() - Ring::kStaticBytes;
+  if (room - beside < 2 * stage) room = gpu.shared_bytes - Ring::kStaticBytes;
   for (Part& part : parts) {
     if (a.added_parts > 1) part.stage_bytes = stage;
-    part.stages = std::clamp((room - beside) / part.stage_bytes, 1, kMostStages);
+    part.stages = std::clamp((room - beside) / part.stage_bytes, 1, Ring::kMostStages);
     // About 40 KB on their way to each multiprocessor leave other loads quick; see copy_weights().
     const Part& usual = a.added_parts > 1 ? parts.back() : part;
     const int quiet_bytes =
@@ -155,6 +152,12 @@ void start_routes(const Call& call, Arguments& a, int routes) {
   Part& part = a.parts[0];
   part.routed = true;
   part.blocks = blocks_for(part, places_for(call.gpu, part, routes) / routes);
+  // With many routes, blocks come in waves. Short ones share the work evenly, however many rows of
+  // a graph are spare.
+  constexpr int64_t kBytesABlock = 256 << 10;
+  if (a.routes == Routes::kChosen)
+    part.blocks =
+        std::max(part.blocks, blocks_for(part, static_cast<int>(bytes_of(part) / kBytesABlock)));
   start_parts(call, a, 1, routes);
 }
 

@@ -25,14 +25,13 @@ struct Product {
 
 inline constexpr int kMostProducts = kCudaMaxSegments + 1;
 
-// For a step of so many rows. The first runs on Hopper, for bf16 weights or an FP8 input.
-void direct_matmul(const Call& call, std::span<const Product> products, int rows);
+// For a step of so many rows. It takes any weights on any card; see also direct_matmul.h.
 void decoding_matmul(const Call& call, const Product& product, int rows);
 
 // For quantised experts that seldom have two rows: each route is a product of its own.
 void routes_matvec(const Call& call, const Product& product, Rows<int32_t> experts, int rows);
 
-// For some of the first's products, and quicker where they have many tiles. Others have none.
+// For some of the direct FP8 products, and quicker where they have many tiles. Others have none.
 int square_tiles(const Product& product, int rows);
 void square_matmul(const Call& call, const Product& product, int rows);
 

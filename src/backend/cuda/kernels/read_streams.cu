@@ -393,7 +393,8 @@ void read_streams(const Call& call) {
   };
   // Blocks can wait for each other only if all run at once.
   const int mix_blocks = ceil_div(a.out.width, kMixColumns);
-  if (std::max(tiles * a.streams, mix_blocks) <= call.gpu.multiprocessors)
+  if (call.gpu.blocks_may_wait &&
+      std::max(tiles * a.streams, mix_blocks) <= call.gpu.multiprocessors)
     return start(tiles * a.streams, mix_blocks);
   start(tiles * a.streams, 0);
   start(0, mix_blocks);

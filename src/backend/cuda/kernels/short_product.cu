@@ -123,10 +123,8 @@ class RouteWeights {
     own().weights_[lane_id()] = weight;
     own().known_.arrive();
   }
-  STRAIT_DEVICE static float of(int choice) {
-    own().known_.await(0);
-    return own().weights_[choice];
-  }
+  STRAIT_DEVICE static void await() { own().known_.await(0); }
+  STRAIT_DEVICE static float of(int choice) { return own().weights_[choice]; }
 
  private:
   STRAIT_DEVICE static RouteWeights& own() {
@@ -139,9 +137,12 @@ class RouteWeights {
 };
 
 // Lists a warp's steps through a part, kWarps apart.
+template <bool kMayHaveRoutes>
 STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int warp,
                               Step* steps) {
   const int count = part.steps();
+  const bool is_weighed = kMayHaveRoutes && a.routes == Routes::kOld;
+  if (is_weighed && part.routed) RouteWeights::await();
 #pragma unroll 1
   for (int first_step = 0; first_step < count; first_step += kWarp) {
     const int i = min(first_step + lane_id(), count - 1);
@@ -152,7 +153,7 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
     if (span < part.spans) {
       step.first_column = choice * part.matrix.columns + first;
       step.columns = min(part.matrix.columns - first, part.span_columns);
-      if (a.routes == Routes::kOld)
+      if (is_weighed)
         step.weight = part.routed ? RouteWeights::of(choice) : sigmoid(__ldcg(a.shared_gate[row]));
     }
     if (first_step + lane_id() < count) steps[i * kWarps] = step;
@@ -163,8 +164,8 @@ STRAIT_DEVICE void list_steps(const Arguments& a, const Part& part, int row, int
 // A warp's way through a part's steps, for the items of a group.
 template <class Product, class Input, class Wait>
 STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const Span& first_span,
-                                 Shared first_sums, Shared last_sums, int item_sums_bytes,
-                                 bool is_first, Wait wait) {
+                                 Shared first_sums, int items, int item_sums_bytes, bool is_first,
+                                 Wait wait) {
   Step coming = *pointer_to<Step>(steps);
   wait([&] { input.template fetch<Product>(coming); });
 #pragma unroll 1
@@ -182,15 +183,17 @@ STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const S
     // An item's sums are kept while the next is multiplied, which hides the wait for them.
     const typename Input::Keeper keeper(input, is_first, weight);
     decltype(product.times(first_span)) sums{};
-    Shared place = first_sums - item_sums_bytes;
+    // Lanes have different places, so a loop that ended by those would count as divergent.
+    int done = 0;
+    const auto last_place = [&] { return first_sums + (done - 1) * item_sums_bytes; };
     const auto take_item = [&](auto multiply) {
-      turn.full().await(turn.lap());
-      keeper.keep(place, sums, place + item_sums_bytes != first_sums);
+      turn.await_full();
+      const auto before = sums;
       multiply();
-      __syncwarp();
-      if (keeper.is_first_lane()) turn.empty().arrive();
+      turn.release();
+      keeper.keep(last_place(), before, done > 0);
       turn.advance();
-      return (place += item_sums_bytes) != last_sums;
+      return ++done != items;
     };
     if (has_span) {
 #pragma unroll 1
@@ -201,7 +204,7 @@ STRAIT_DEVICE void multiply_part(Input& input, Shared steps, Turn& turn, const S
       while (take_item(Idle{})) {
       }
     }
-    keeper.keep(place, sums, true);
+    keeper.keep(last_place(), sums, true);
   }
 }
 
@@ -211,7 +214,7 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
   const int rows_shift = kLone ? 0 : pinned(a.rows_shift);
   const int item_sums_bytes = kWarps * Results::sums_bytes(rows_shift);
   Input input(a, warp);
-  Turn turn(a.parts[Share(a).first_part]);
+  Turn turn = first_turn(a.parts[Share(a).first_part]);
   Results results;
   // A round is a part of a group. It works out anew what would take registers to keep.
 #pragma unroll 1
@@ -220,7 +223,7 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
     const Part& part = a.parts[share.first_part + added];
     Step* steps = reinterpret_cast<Step*>(shared_memory() + a.steps_at) + warp +
                   (added > 0 ? a.parts[0].steps() * kWarps : 0);
-    if (group == 0) list_steps(a, part, share.first_row, warp, steps);
+    if (group == 0) list_steps<kLone>(a, part, share.first_row, warp, steps);
     const bool closes = !kLone || added + 1 == a.added_parts;
     const int items = pinned(min(int{part.group_items}, share.items - group));
     const bool is_first = added == 0;
@@ -238,14 +241,15 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
     if (group == 0) input.open(first_step);
 
     with_layout<kBricks>(kind, [&]<class Layout>(Layout) {
-      multiply_part<typename Input::template Product<Layout>>(
-          input, first_step, turn, first_span, first_sums,
-          first_sums + (items - 1) * item_sums_bytes, item_sums_bytes, is_first, [&](auto fetch) {
-            if (next_group == group) return fetch();
-            if (kLone) await_previous();
-            if (kLone || group > 0) fetch();
-            results.load_residuals();
-          });
+      multiply_part<typename Input::template Product<Layout>>(input, first_step, turn, first_span,
+                                                              first_sums, items, item_sums_bytes,
+                                                              is_first, [&](auto fetch) {
+                                                                if (next_group == group)
+                                                                  return fetch();
+                                                                if (kLone) await_previous();
+                                                                if (kLone || group > 0) fetch();
+                                                                results.load_residuals();
+                                                              });
     });
     ++added;
     if (next_group == group) continue;
@@ -265,12 +269,16 @@ STRAIT_DEVICE void multiply(const Arguments& a, int warp) {
   }
 }
 
-// A graph's spare rows have no routes, and take the first expert.
+// A graph's spare rows have no routes.
+STRAIT_DEVICE bool is_spare(const Arguments& a) {
+  return a.routes == Routes::kChosen && Share(a).job >= a.header->rows * a.router.experts.width;
+}
+
 STRAIT_DEVICE int chosen_expert(const Arguments& a, int route) {
   const Rows<int32_t>& experts = a.router.experts;
   const int row = quotient(route, experts.width);
   wait_for_previous();
-  return row < a.header->rows ? __ldcg(experts[row] + route - row * experts.width) : 0;
+  return __ldcg(experts[row] + route - row * experts.width);
 }
 
 // The warp that copies. Every block routes for itself, which is quicker than a kernel in between.
@@ -303,10 +311,11 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
   constexpr bool kLone = std::is_same_v<Input, LoneInput>;
   const int warp = warp_id();
   touch_arguments(a, warp);
-  Turn::open_barriers(warp);
+  Turn::open_barriers(warp, kWarp, kWarps * kWarp);
   if (kLone && thread_id() == kWarps * kWarp) RouteWeights::open();
   __syncthreads();
   if (a.early) let_next_start();
+  if (kLone && kBricks && is_spare(a)) return await_previous();
   if (warp < kWarps) {
     multiply<Input, kBricks>(a, warp);
   } else if (warp == kWarps) {
@@ -314,7 +323,7 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
 #ifdef STRAIT_HOPPER
 #pragma unroll 1
     for (int i = share.first_part; i < share.first_part + a.added_parts; ++i) {
-      if (a.parts[i].matrix.row_bytes > 0) prefetch_map(a.maps[i]);
+      if (!a.parts[i].matrix.is_bricks()) prefetch_map(a.maps[i]);
     }
 #endif
     if constexpr (kLone) {
@@ -337,7 +346,6 @@ auto kernel_for(bool has_bricks) {
 void start(const Call& call, const Arguments& a, int shared_bytes) {
   // The code of both kernels would not stay in the instruction cache, so one serves a whole model.
   // The draft head's narrowed copy is too rare to count.
-  const auto is_bricks = [](Format format) { return format != Format::kFloat && !is_fp8(format); };
   const bool has_bricks =
       std::ranges::any_of(a.parts,
                           [&](const Part& part) { return is_bricks(part.matrix.format); }) ||

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/mapped_matrix.h"
+#include "backend/cuda/ring.h"
 #include "backend/cuda/router.h"
 #include "backend/cuda/tiling.h"
 
@@ -17,7 +18,6 @@ namespace strait::cuda::short_product {
 inline constexpr int kWarpsShift = 3;
 inline constexpr int kWarps = 1 << kWarpsShift;
 inline constexpr int kThreads = (kWarps + 1) * 32;
-inline constexpr int kMostStages = 8;
 
 // A span is two bricks, or so many bytes of each row.
 inline constexpr int kSpanBytes = 2 * kCudaChunkBytes;

@@ -4,7 +4,9 @@
 // weights, so two blocks take the same ones, and each sends its half to both.
 #include "backend/cuda/device/hopper.cuh"
 #include "backend/cuda/device/narrow.cuh"
+#include "backend/cuda/device/turn.cuh"
 #include "backend/cuda/kernels/products.h"
+#include "backend/cuda/tiling.h"
 #include "plan/cuda_packing.h"
 
 namespace strait::cuda {
@@ -24,15 +26,16 @@ struct Arguments {
   int rows;
 };
 
+struct alignas(1024) Stage {
+  std::byte weights[2][kSquareBytes];  // gates and ups, or the halves of a plain run
+  std::byte x[kSquareBytes];
+  float x_scales[kSide];
+  float2 weight_scales;
+};
+
 struct Memory {
-  struct {
-    std::byte weights[2][kSquareBytes];  // gates and ups, or the halves of a plain run
-    std::byte x[kSquareBytes];
-  } stages[kStages];
-  float x_scales[kStages][kSide];
-  float2 weight_scales[kStages];
+  Stage stages[kStages];
   Act results[kMultiplyingWarps][8][kSide + kPiece];
-  uint64_t barriers[2][kStages];
 };
 
 STRAIT_PORTABLE int weight_tiles(const Product& p) {
@@ -45,24 +48,22 @@ STRAIT_PORTABLE int row_pairs(int rows) { return ceil_div(rows, kPair * kSide); 
 
 STRAIT_DEVICE Memory& memory() { return *reinterpret_cast<Memory*>(shared_memory()); }
 
-using Turn = StageTurn<kStages>;
+STRAIT_DEVICE Turn first_turn() { return Turn({sizeof(Stage), kStages}); }
 
-STRAIT_DEVICE Turn first_turn() { return Turn(memory().barriers); }
+STRAIT_DEVICE Stage& stage_of(const Turn& turn) {
+  return *reinterpret_cast<Stage*>(shared_memory() + turn.offset());
+}
 
 // visit(first row, first feature)
 template <class Visit>
 STRAIT_DEVICE void for_each_tile(const Arguments& a, Visit visit) {
-  // A band of the input stays in the L2 cache while the weights pass.
-  constexpr int kBand = 8;
   const int across = weight_tiles(a.product);
   const int pairs = row_pairs(a.rows);
 #pragma unroll 1
   for (int item = blockIdx.x / kPair; item < across * pairs; item += gridDim.x / kPair) {
-    const int first = item / (kBand * across) * kBand;
-    const int band = min(kBand, pairs - first);
-    const int index = item - first * across;
-    visit(((first + index % band) * kPair + blockIdx.x % kPair) * kSide,
-          index / band * (a.product.gated ? kSide : 2 * kSide));
+    const TilePlace place = TilePlace::of(item, pairs, across, kBandRows / (kPair * kSide));
+    visit((place.of_input * kPair + blockIdx.x % kPair) * kSide,
+          place.of_weights * (a.product.gated ? kSide : 2 * kSide));
   }
 }
 
@@ -88,21 +89,20 @@ STRAIT_DEVICE void copy_tiles(const Arguments& a) {
       x_scales[i] = p.x_scales[min(first_row + i * kWarp + lane_id(), a.rows - 1)];
 #pragma unroll 1
     for (int chunk = 0; chunk < p.x.width / kSide; ++chunk, turn.advance()) {
-      auto& stage = memory().stages[turn.stage()];
+      auto& stage = stage_of(turn);
       turn.await_empty();
       if (elect_lane()) {
-        turn.full().arrive_expecting(sizeof(stage));
+        turn.full().arrive_expecting(sizeof(stage.weights) + sizeof(stage.x));
         copy_box_to_pair(shared_address(stage.weights[half]), a.weights, row, chunk, turn.full());
         copy_box(shared_address(stage.x), a.x, first_row, chunk, kReadAgain, turn.full());
       }
 #pragma unroll
       for (int i = 0; i < kSide / kWarp; ++i) {
-        copy_word_async(shared_address(&memory().x_scales[turn.stage()][i * kWarp + lane_id()]),
+        copy_word_async(shared_address(&stage.x_scales[i * kWarp + lane_id()]),
                         x_scales[i] + chunk);
       }
       if (lane_id() < 2) {
-        copy_word_async(shared_address(&memory().weight_scales[turn.stage()].x + lane_id()),
-                        weight_scales);
+        copy_word_async(shared_address(&stage.weight_scales.x + lane_id()), weight_scales);
       }
       turn.full().arrive_after_copies();
       weight_scales += sizeof(float) * layout.rows;
@@ -118,22 +118,25 @@ STRAIT_DEVICE void accumulate(Sums (&sums)[2], int chunks, int warp, Turn& turn)
   Sums products;
 #pragma unroll 1
   for (; chunks > 0; --chunks, turn.advance()) {
-    const auto& stage = memory().stages[turn.stage()];
+    const auto& stage = stage_of(turn);
     turn.await_full();
     // From registers, since the MMAs alone would take most of shared memory's rate.
     Strip x;
 #pragma unroll
     for (int step = 0; step < kPanelSteps; ++step)
       x.at[step] = load_down(shared_address(stage.x), warp, step);
-    const float* x_scales = &memory().x_scales[turn.stage()][16 * warp + quad()];
-    const float2 weight_scales = memory().weight_scales[turn.stage()];
+    const float* x_scales = &stage.x_scales[16 * warp + quad()];
+    const float2 weight_scales = stage.weight_scales;
     const float scales[2][2] = {{x_scales[0] * weight_scales.x, x_scales[8] * weight_scales.x},
                                 {x_scales[0] * weight_scales.y, x_scales[8] * weight_scales.y}};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       run_products([&] { multiply_fp8_square(products, x, shared_address(stage.weights[half])); },
                    Idle{}, products);
-      if (half == 1 && lane_id() < kPair) turn.empty().arrive_in(lane_id());
+      if (half == 1) {
+        turn.release();
+        if (lane_id() == 0) turn.empty().arrive_in((blockIdx.x + 1) % kPair);
+      }
 #pragma unroll
       for (int i = 0; i < 64; ++i) {
         sums[half][i / 32].at[i / 4 % 8][i % 4] +=
@@ -206,7 +209,7 @@ STRAIT_DEVICE void multiply_tiles(const Arguments& a, int warp) {
 template <bool kGated>
 __global__ void __launch_bounds__(kThreads, 1) square_kernel(const __grid_constant__ Arguments a) {
 #ifdef STRAIT_HOPPER
-  if (threadIdx.x == 0) first_turn().open(1 + kWarp, kPair * kMultiplyingWarps);
+  Turn::open_barriers(warp_id(), 1 + kWarp, kMultiplyingWarps * (kWarp + 1));
   fence_for_engines();
   sync_cluster();
   await_previous();

@@ -82,7 +82,7 @@ void stamp_time(Gpu& gpu, uint64_t* nanoseconds) {
              true);
 }
 
-bool has_fp8_products() {
+bool runs_hopper_code() {
   bool compiled = false;
   check(cudaMemcpyFromSymbol(&compiled, compiled_with_wgmma, sizeof(compiled)));
   return compiled;
