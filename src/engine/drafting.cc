@@ -12,6 +12,10 @@ namespace {
 // accepted this often.
 constexpr double kTrustedLookup = 0.6;
 
+// Drafts make replies end at different times, and the last run in emptier steps. So among several
+// replies they must bring this many times their cost.
+constexpr double kMarginOfABatch = 1.15;
+
 const Acceptance& acceptance_of(const Job& job, bool looked_up) {
   return looked_up ? job.drafting.of_lookup : job.drafting.of_head;
 }
@@ -85,13 +89,23 @@ void Scheduler::choose_depths(Batch& batch) const {
     mean_budget += share.job->drafting.budget.for_a_round() / replies;
   }
   const auto context = static_cast<int>(cached / replies);
-  const auto checking = [&](int rows) { return costs.model.seconds(replies, rows, context); };
+  // A lone reply's first draft costs far more than the next. That is weighed last, against them
+  // all.
+  const double entry = replies == 1 ? costs.model.several : 0;
+  const auto checking = [&](int rows) {
+    return costs.model.seconds(replies, rows, context) + (rows == 1 ? entry : 0);
+  };
   const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
+
+  // A lookup behind a step in flight leads only to a wait.
+  const auto is_checked = [](const Share& share) {
+    return !share.looked_up || share.job->unseen_tokens == 0;
+  };
 
   int rows = replies;
   double tokens = replies;
   double seconds = checking(rows);
-  const double plain_rate = tokens / seconds;
+  const double plain_rate = tokens / (seconds - entry);
   for (int depth = 0; depth < limits_.drafts; ++depth) {
     for (const bool looked_up : {true, false}) {
       const double least_chance =
@@ -112,7 +126,7 @@ void Scheduler::choose_depths(Batch& batch) const {
                               : depth == 0 ? costs.waiting(replies)
                                            : 0;
       const double cost = checking(rows + count) - checking(rows) + drafting;
-      if (gain * seconds <= tokens * cost) continue;
+      if (gain * seconds <= tokens * cost * (replies > 1 ? kMarginOfABatch : 1)) continue;
 
       rows += count;
       tokens += gain;
@@ -120,13 +134,19 @@ void Scheduler::choose_depths(Batch& batch) const {
       const double price_of_a_second = plain_rate / count;
       for (Share& share : batch.shares) {
         if (!goes_on(share) || count-- <= 0) continue;
-        // A lookup behind a step in flight leads only to a wait.
-        const bool checked = !looked_up || share.job->unseen_tokens == 0;
-        share.stake += price_of_a_second * (checked ? cost : drafting);
+        share.stake += price_of_a_second * (is_checked(share) ? cost : drafting);
         ++share.wanted_drafts;
         share.chance *= acceptance_of(*share.job, looked_up).chance();
       }
     }
+  }
+  if (replies > 1 || rows == 1) return;
+  Share& lone = batch.shares.front();
+  if (tokens / seconds <= plain_rate) {
+    lone.wanted_drafts = 0;
+    lone.stake = 0;
+  } else if (is_checked(lone)) {
+    lone.stake += plain_rate * entry;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/cuda_packing.h"
 #include "plan/ledger.h"
 
 namespace strait {
@@ -17,8 +18,12 @@ struct Rates {
   double vector_flops;  // outside the products
   double launch_seconds;
   double wait_seconds;
+  // A GPU has quicker kernels for a lone row. With more, launches take so much longer, and weights
+  // that need decoding so large a share.
+  double several_launch_seconds = 0;
+  double several_decoding_share = 0;
 };
-constexpr Rates kCudaRates{3.5e12, 450e12, 700e12, 20e12, 2.5e-6, 100e-6};
+constexpr Rates kCudaRates{3.5e12, 450e12, 700e12, 20e12, 2e-6, 100e-6, 1.8e-6, 0.25};
 constexpr Rates kCpuRates{12e9, 100e9, 200e9, 30e9, 0, 0};
 
 class Estimator {
@@ -34,6 +39,7 @@ class Estimator {
       if (launch.pass != number || launch.rows == RowSet::kLong) continue;
       if (launch.for_rare_tokens && !with_rare_tokens) continue;
       pass_.fixed += rates_.launch_seconds;
+      pass_.several += rates_.several_launch_seconds;
       for (const Op& op : launch.ops) std::visit([this](const auto& typed) { add(typed); }, op);
     }
     return pass_;
@@ -53,8 +59,11 @@ class Estimator {
 
   void add(const op::Project& project) {
     for (const op::Segment& segment : project.segments) {
-      pass_.fixed += reading(plan_.weights[segment.matrix].bytes());
-      pass_.products += multiplying(plan_.weights[segment.matrix]);
+      const Weight& matrix = plan_.weights[segment.matrix];
+      pass_.fixed += reading(matrix.bytes());
+      if (is_bricks(matrix.format))
+        pass_.several += rates_.several_decoding_share * reading(matrix.bytes());
+      pass_.products += multiplying(matrix);
     }
   }
 
@@ -101,7 +110,7 @@ class Estimator {
 
 double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
   const double drafts = static_cast<double>(rows - sequences) / std::max(sequences, 1);
-  return fixed +
+  return fixed + (rows > 1 ? several : 0) +
          sequences * (state * (1 + state_traffic(device, drafts).writes) + context * cached_token) +
          rows * (products + row + context * attended_token) +
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;

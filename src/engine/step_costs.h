@@ -10,6 +10,7 @@ struct StepCosts {
   // One run through some layers and a head.
   struct Pass {
     double fixed = 0;           // dense weights and launches
+    double several = 0;         // what any more rows than one add to that
     double state = 0;           // to read or to write a sequence's
     double products = 0;        // of a row
     double row = 0;             // the rest of it

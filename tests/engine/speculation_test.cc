@@ -185,6 +185,14 @@ TEST(Speculation, AHeadThatKeepsFailingLosesLittle) {
   expect_a_loss_under_three_percent(Drafter::kHead);
 }
 
+// Around here drafts break even, alone on a GPU as in a batch on the CPU.
+TEST(Speculation, AMiddlingHeadLosesLittle) {
+  for (const int lie_period : {2, 3}) {
+    for (const int replies : {1, 4, 16})
+      expect_speed_ups({.replies = replies, .lie_period = lie_period}, 0.97);
+  }
+}
+
 TEST(Speculation, LookupsThatKeepFailingLoseLittle) {
   expect_a_loss_under_three_percent(Drafter::kLookup);
   expect_a_loss_under_three_percent(Drafter::kLongLookup);
