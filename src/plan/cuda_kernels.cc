@@ -357,12 +357,11 @@ class Chooser {
   // Whether Hopper's direct kernel takes all of the op's weights.
   template <class Product>
   bool is_direct(const Product& product) const {
-    return hopper_ && (product.x_scales != kNoValue ||
-                       std::ranges::all_of(operands_of(product).weights, [&](WeightId id) {
-                         const Weight& weight = plan_.weights[id];
-                         return !weight.is_matrix || weight.type_name() == "bf16" ||
-                                is_bricks(weight.format);
-                       }));
+    return hopper_ && std::ranges::all_of(operands_of(product).weights, [&](WeightId id) {
+             const Weight& weight = plan_.weights[id];
+             return !weight.is_matrix ||
+                    suits_direct_kernel(weight.format, weight.dtype, product.x_scales != kNoValue);
+           });
   }
 
   ValueId buffer_of(const Project& project) const {

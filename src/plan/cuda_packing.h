@@ -24,6 +24,11 @@ struct Fp8Rows {
 
 constexpr bool is_bricks(Format format) { return format != Format::kFloat && !is_fp8(format); }
 
+// Whether Hopper's direct kernel can read such a matrix.
+constexpr bool suits_direct_kernel(Format format, DType dtype, bool has_fp8_input) {
+  return has_fp8_input || is_bricks(format) || (format == Format::kFloat && dtype == DType::kBF16);
+}
+
 // How it holds any other quantised matrix: as bricks of 8 rows by 128 columns, row of bricks after
 // row of bricks. A brick is its codes, in the order in which a warp's lanes want them, and then a
 // record of scales for each row. Wide scales that span more than a brick are repeated in each.

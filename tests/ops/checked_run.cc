@@ -338,7 +338,7 @@ void CheckedRun::check_output(int output) {
   std::ranges::for_each(top, check_logprob);
 }
 
-void CheckedRun::expect_same_when_replayed() {
+void CheckedRun::expect_same_when_replayed(int laps) {
   if (!mismatches_.empty()) return;                             // it would only repeat them
   if (std::getenv("STRAIT_TEST_NO_REPLAY") != nullptr) return;  // racecheck would learn nothing new
   backend_.reset();
@@ -352,10 +352,11 @@ void CheckedRun::expect_same_when_replayed() {
     backend->submit(records_[i].step);
     expect_same(i, backend->collect(), "buffers reused");
   }
+  const size_t steps = laps * records_.size();
   backend->submit(records_.front().step);
-  for (size_t i = 0; i < records_.size(); ++i) {
-    if (i + 1 < records_.size()) backend->submit(records_[i + 1].step);
-    expect_same(i, backend->collect(), "two in flight");
+  for (size_t i = 0; i < steps; ++i) {
+    if (i + 1 < steps) backend->submit(records_[(i + 1) % records_.size()].step);
+    expect_same(i % records_.size(), backend->collect(), "two in flight");
   }
 }
 

@@ -22,9 +22,9 @@ class CheckedRun {
 
   StepResult step(const std::vector<Turn>& turns);
 
-  // Runs the steps so far twice more, with buffers reused, and expects the same bits: first one at
-  // a time on poisoned memory, then two in flight on what that left behind.
-  void expect_same_when_replayed();
+  // Runs the steps so far again, with buffers reused, and expects the same bits: first one at a
+  // time on poisoned memory, then `laps` times with two in flight on what that left behind.
+  void expect_same_when_replayed(int laps = 1);
 
   Script& script() { return script_; }
   const reference::Table& logits() const { return reference_.logits(); }

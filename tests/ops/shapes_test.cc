@@ -62,6 +62,20 @@ TEST_P(SecondModels, MatchTheReference) {
   second.expect_same_when_replayed();
 }
 
+using RefilledRings = DeviceTest;
+
+// A stage that is refilled while a load from it still waits spoils a few sums, and only now and
+// then. memcheck delays loads enough to make that about one step in a hundred.
+TEST_P(RefilledRings, GiveTheSameBitsEveryTime) {
+  CheckedRun run(record(0), device(), kLimits);
+  run.step({{.rows = 8, .outputs = 8}});
+  run.expect_same_when_replayed(/*laps=*/600);
+}
+
+INSTANTIATE_TEST_SUITE_P(, RefilledRings,
+                         testing::ValuesIn(cases(test_models::with_busy_rings(),
+                                                 InstructionSets::kBest)),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(, SecondModels,
                          testing::ValuesIn(cases(test_models::with_waiting_blocks(),
                                                  InstructionSets::kBest)),

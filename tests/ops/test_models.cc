@@ -104,6 +104,11 @@ TestModel mixed_weights() {
           }};
 }
 
+ModelConfig wide_experts_config() {
+  const ModelConfig config = with_few_heads(shrink(models::qwen3_6_35b_a3b(), 2048, 512));
+  return one_layer(with_experts(config, 10, 8));
+}
+
 ModelConfig narrow_config() { return with_few_heads(shrink(models::qwen3_5_0_8b(), 64, 128)); }
 
 ModelConfig odd_config() {
@@ -410,8 +415,7 @@ std::vector<TestModel> real_widths() {
       from_config("27b_hidden", with_few_heads(shrink(dense, 5120, 64))),
       from_config("27b_ffn", one_layer(with_few_heads(shrink(dense, 128, 17408)))),
       from_config("35b_heads_256_experts", shrink(sparse, 256, 32)),
-      from_config("35b_expert_width",
-                  one_layer(with_experts(with_few_heads(shrink(sparse, 2048, 512)), 10, 8))),
+      from_config("35b_expert_width", wide_experts_config()),
       from_config("2_4t_heads_512_experts", shrink(largest, 64, 32)),
       from_config("2_4t_hidden",
                   one_layer(with_experts(with_few_heads(shrink(largest, 8192, 16)), 12, 10))),
@@ -488,6 +492,12 @@ std::vector<TestModel> flash_formats() {
 std::vector<TestModel> with_waiting_blocks() {
   return {on_gpu_only(flash()),
           on_gpu_only(w8a8(quantised("fp8", config_in_multiples(256), Format::kFp8)))};
+}
+
+std::vector<TestModel> with_busy_rings() {
+  return {on_gpu_only(from_config("bf16", wide_experts_config())),
+          on_gpu_only(quantised("fp8_block", wide_experts_config(), Format::kFp8Block)),
+          on_gpu_only(quantised("q8_0", wide_experts_config(), Format::kQ8_0))};
 }
 
 std::vector<TestModel> other_caches() {

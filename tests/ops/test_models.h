@@ -58,4 +58,7 @@ TestModel sampler(int vocabulary, float spread);
 // GPU models with kernels whose blocks wait for each other.
 std::vector<TestModel> with_waiting_blocks();
 
+// GPU models whose blocks go round their rings of weights many times in a short step.
+std::vector<TestModel> with_busy_rings();
+
 }  // namespace strait::test_models

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "backend/cuda/exchange.h"
+#include "backend/cuda/ring.h"
 #include "plan/cuda_kernels.h"
 #include "plan/cuda_step.h"
 #include "plan/schedule.h"
@@ -80,6 +81,9 @@ struct Gpu {
   // adds to each. Two of the larger do not fit.
   int smaller_half() const { return (shared_bytes - 1024) / 2 - 128; }
   int larger_half() const { return smaller_half() + 256; }
+
+  // The most dynamic shared memory of a kernel with a ring.
+  int ring_room() const { return shared_bytes - Ring::kStaticBytes; }
 
   void launch(const void* kernel, dim3 grid, int threads, int shared, void* arguments,
               bool dependent, unsigned cluster = 1);

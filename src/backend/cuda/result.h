@@ -10,9 +10,10 @@ struct Result {
   Rows<uint8_t> codes;
   Rows<float> scales;
 
+  // A launch that only quantises has no `value`.
   static Result of(const Call& call, ValueId value) {
     const auto* op = call.launch.find<op::Quantise>();
-    if (op == nullptr) return {call.value(value)};
+    if (op == nullptr || (value != kNoValue && value != op->x)) return {call.value(value)};
     return {call.value(value), call.value<uint8_t>(op->codes), call.value<float>(op->scales)};
   }
 };

@@ -27,6 +27,7 @@ class BrickShare {
   static constexpr int kZero = kCodes == Codes::kIq4 ? 128 : kBricks.layout.zero;
   static constexpr bool kHasZero = kZero != 0 || kOffsets == Offsets::kZeroPoint;
   static constexpr bool kHasOffsets = kOffsets == Offsets::kBlock || kOffsets == Offsets::kTwoLevel;
+  static constexpr bool kIsShifted = kHasZero || kHasOffsets;
 
   STRAIT_DEVICE static constexpr BrickOrder order() { return {kCodes, kBits}; }
 

@@ -91,7 +91,7 @@ class LoneBrickProduct : public LoneRow {
     const uint4 raised = raised_for_step<Brick>(pairs, quad());
     const Fragment x{raised.x, raised.y, raised.z, raised.w};
     spread(x);
-    if constexpr (Brick::kHasZero || Brick::kHasOffsets) {
+    if constexpr (Brick::kIsShifted) {
 #pragma unroll
       for (int brick = 0; brick < 2; ++brick) {
         float sums[4] = {};

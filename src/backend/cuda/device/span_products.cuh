@@ -85,7 +85,6 @@ class Fp8Product : public HeldRows<kSpanBytes> {
 template <Format kFormat>
 class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
   using Brick = BrickShare<kFormat>;
-  static constexpr bool kIsShifted = Brick::kHasZero || Brick::kHasOffsets;
   static constexpr int kRuns = Brick::kScaleColumns == 16 ? 2 : 1;  // in a lane's columns
 
  public:
@@ -96,7 +95,7 @@ class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
   // Column i of this product adds up step i of each brick, as codes of 1 would.
   STRAIT_DEVICE void hold(Shared first_row, int rows) {
     HeldRows::hold(first_row, rows);
-    if constexpr (kIsShifted) {
+    if constexpr (Brick::kIsShifted) {
       float sums[4] = {};
 #pragma unroll
       for (int step = 0; step < 8; ++step) {
@@ -144,7 +143,7 @@ class BrickProduct : public HeldRows<2 * Bricks::kColumns> {
         }
       }
     }
-    if constexpr (kIsShifted) {
+    if constexpr (Brick::kIsShifted) {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) add_offsets(sums, offsets[run], inputs_[run]);
     }

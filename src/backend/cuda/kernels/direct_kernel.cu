@@ -68,18 +68,16 @@ __global__ void __launch_bounds__(kThreads, 1) direct_kernel(const __grid_consta
 #endif
 }
 
-int shared_bytes(const Gpu& gpu) { return gpu.shared_bytes - Ring::kStaticBytes; }
-
 }  // namespace
 
 void start(Gpu& gpu, Arguments& a, int blocks) {
-  gpu.launch(reinterpret_cast<const void*>(direct_kernel), blocks, kThreads, shared_bytes(gpu), &a,
+  gpu.launch(reinterpret_cast<const void*>(direct_kernel), blocks, kThreads, gpu.ring_room(), &a,
              true, a.splits);
 }
 
 int most_clusters(Gpu& gpu, int splits) {
-  return gpu.most_clusters(reinterpret_cast<const void*>(direct_kernel), kThreads,
-                           shared_bytes(gpu), splits);
+  return gpu.most_clusters(reinterpret_cast<const void*>(direct_kernel), kThreads, gpu.ring_room(),
+                           splits);
 }
 
 }  // namespace strait::cuda::direct

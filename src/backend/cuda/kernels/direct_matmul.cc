@@ -16,7 +16,7 @@ int half_bytes_of(const WeightView& matrix) {
 // Few rows, or narrow weights, leave room for more stages.
 void size_ring(const Gpu& gpu, Arguments& a) {
   int strips = 0;
-  const int room = gpu.shared_bytes - Ring::kStaticBytes - kRingAt;
+  const int room = gpu.ring_room() - kRingAt;
   for (int i = 0; i < a.count; ++i) {
     const int bytes = a.products[i].x_scales ? kScalesEnd : 2 * a.half_bytes[i];
     a.x_at = std::max(a.x_at, round_up(bytes, 1024));

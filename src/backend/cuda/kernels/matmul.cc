@@ -32,7 +32,7 @@ class Launcher {
     const Rows<int32_t> experts = call_.value<int32_t>(op.experts);
     const int chosen = experts.width;
     const auto inputs = static_cast<int>(call_.schedule.plan.values[op.x].width / matrix.columns);
-    const Result out = gated ? Result::of(call_, op.out) : Result{call_.value(op.out)};
+    const Result out = Result::of(call_, op.out);
     rows_ = call_.rows(op.x);
     const Product product{.matrix = matrix,
                           .width = gated ? matrix.rows / 2 : matrix.rows,
@@ -113,7 +113,8 @@ class Launcher {
     const bool suits_library = is_bf16(p.matrix) && is_bf16(p.bias) && !p.routed;
     const bool readable =
         call_.schedule.options.hopper &&
-        (p.matrix.is_bricks() || (!p.logits && (p.x_scales || is_bf16(p.matrix))));
+        suits_direct_kernel(p.matrix.format, p.matrix.dtype, static_cast<bool>(p.x_scales)) &&
+        (!p.logits || p.matrix.is_bricks());
     const bool in_company = call_.launch.ops.size() > 1;
     if (readable && (!suits_library || in_company || rows_ <= kMostDirectRows)) {
       direct_.at(count_++) = p;

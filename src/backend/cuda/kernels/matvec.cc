@@ -105,7 +105,7 @@ int size_rings(const Gpu& gpu, Arguments& a, std::span<Part> parts) {
   const int beside =
       a.staging_bytes() + steps_bytes + std::min(group_items, kLeastGroupItems) * a.partial_bytes();
   int room = gpu.smaller_half() - Ring::kStaticBytes;
-  if (room - beside < 2 * stage) room = gpu.shared_bytes - Ring::kStaticBytes;
+  if (room - beside < 2 * stage) room = gpu.ring_room();
   for (Part& part : parts) {
     if (a.added_parts > 1) part.stage_bytes = stage;
     part.stages = std::clamp((room - beside) / part.stage_bytes, 1, Ring::kMostStages);
@@ -148,16 +148,11 @@ void start_parts(const Call& call, Arguments& a, int count, int jobs) {
 }
 
 // Each route has its own blocks.
-void start_routes(const Call& call, Arguments& a, int routes) {
+void start_routes(const Call& call, Arguments& a, int routes, int least_blocks = 1) {
   Part& part = a.parts[0];
   part.routed = true;
-  part.blocks = blocks_for(part, places_for(call.gpu, part, routes) / routes);
-  // With many routes, blocks come in waves. Short ones share the work evenly, however many rows of
-  // a graph are spare.
-  constexpr int64_t kBytesABlock = 256 << 10;
-  if (a.routes == Routes::kChosen)
-    part.blocks =
-        std::max(part.blocks, blocks_for(part, static_cast<int>(bytes_of(part) / kBytesABlock)));
+  part.blocks =
+      blocks_for(part, std::max(places_for(call.gpu, part, routes) / routes, least_blocks));
   start_parts(call, a, 1, routes);
 }
 
@@ -226,7 +221,11 @@ void routes_matvec(const Call& call, const Product& product, Rows<int32_t> exper
               .router = {.experts = experts},
               .parts = {part_of(product.matrix, x, product.gated ? product.width : 0)}};
   (product.gated ? a.hidden : a.out) = product.out.plain;
-  start_routes(call, a, rows * experts.width);
+  // With many routes, blocks come in waves. Short ones share the work evenly, however many rows of
+  // a graph are spare.
+  constexpr int64_t kBytesABlock = 256 << 10;
+  start_routes(call, a, rows * experts.width,
+               static_cast<int>(bytes_of(a.parts[0]) / kBytesABlock));
 }
 
 // The shared expert's down projection and those of the chosen ones, their weighted sum and the
