@@ -67,7 +67,7 @@ using RefilledRings = DeviceTest;
 // A stage that is refilled while a load from it still waits spoils a few sums, and only now and
 // then. memcheck delays loads enough to make that about one step in a hundred.
 TEST_P(RefilledRings, GiveTheSameBitsEveryTime) {
-  CheckedRun run(record(0), device(), kLimits);
+  CheckedRun run(record(kLimits.drafts), device(), kLimits);
   run.step({{.rows = 8, .outputs = 8}});
   run.expect_same_when_replayed(/*laps=*/600);
 }

@@ -87,7 +87,8 @@ STRAIT_DEVICE void wait_for_copies(int pending) {
   if constexpr (kCase > 0) wait_for_copies<kCase - 1>(pending);
 }
 
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// The tensor cores and the copy engine reach shared memory by a way of their own. This puts their
+// accesses after those that this thread has made or waited for.
 STRAIT_DEVICE void fence_for_engines() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -83,7 +83,7 @@ STRAIT_DEVICE void copy_weights(const Arguments& a, int half) {
     __syncwarp();
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, turn.advance()) {
-      turn.await_empty();
+      turn.await_empty_for_engine();
       if (const int lead = a.leads[turn.lap() == 0 ? 0 : 1]; is_whole && lead < a.ring.stages) {
         const int back = turn.stage() - lead;
         memory().landed[back < 0 ? back + a.ring.stages : back].await(turn.lap() - (back < 0));

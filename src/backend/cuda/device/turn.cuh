@@ -32,6 +32,11 @@ class Turn {
   STRAIT_DEVICE Barrier& empty() const { return pointer_to<Barrier>(barriers_)[1]; }
   STRAIT_DEVICE void await_full() const { full().await(lap_); }
   STRAIT_DEVICE void await_empty() const { empty().await(lap_ - 1); }
+  // A release can overtake its warp's loads from the stage, and so can the copy engine's writes.
+  STRAIT_DEVICE void await_empty_for_engine() const {
+    await_empty();
+    if (lap_ > 0) fence_for_engines();
+  }
   // Every lane calls it. That is as quick as one for the warp, and racecheck can follow it.
   STRAIT_DEVICE void release() const { empty().arrive(); }
   STRAIT_DEVICE void advance() {

@@ -189,7 +189,7 @@ STRAIT_DEVICE void copy_weights(const Arguments& a, const Share& share,
       oldest.await_full();
       oldest.advance();
     }
-    turn.await_empty();
+    turn.await_empty_for_engine();
   };
   int experts = 0;
   bool knows_experts = false;

@@ -90,7 +90,7 @@ STRAIT_DEVICE void copy_tiles(const Arguments& a) {
 #pragma unroll 1
     for (int chunk = 0; chunk < p.x.width / kSide; ++chunk, turn.advance()) {
       auto& stage = stage_of(turn);
-      turn.await_empty();
+      turn.await_empty_for_engine();
       if (elect_lane()) {
         turn.full().arrive_expecting(sizeof(stage.weights) + sizeof(stage.x));
         copy_box_to_pair(shared_address(stage.weights[half]), a.weights, row, chunk, turn.full());
