@@ -32,6 +32,8 @@ STRAIT_DEVICE void open_barriers(int warp) {
   if (warp < Ring::kMostStages && lane_id() == 0) memory().landed[warp].open(2);
 }
 
+// The barrier counts the gatherers' copies once they have landed, so wgmma reads them with no
+// fence, as it does in FlashAttention-3's paged loop.
 STRAIT_DEVICE Shared await_stage(const Turn& turn) {
   turn.await_full();
   memory().landed[turn.stage()].await(turn.lap());
@@ -154,9 +156,10 @@ STRAIT_DEVICE void gather_inputs(const Arguments& a, int thread) {
       for (int strip = 0; strip < strips; ++strip) {
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
-          if ((i == 2 || i % 4 == 0) && i * kRowsAtOnce >= count) break;
+          const int done = i * kRowsAtOnce;
+          if (done == gathered_rows(done) && done >= count) break;
           const uint32_t pieces = __shfl_sync(kAllLanes, own[i / 8] * stride, i % 8, 8);
-          copy_async(target + i * kRowsAtOnce * kPanelRowBytes, source + pieces, left > 0);
+          copy_async(target + done * kPanelRowBytes, source + pieces, left > 0);
         }
         target += a.strip_bytes;
         source += kPanelRowBytes / 16;

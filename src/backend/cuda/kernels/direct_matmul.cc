@@ -22,8 +22,7 @@ void size_ring(const Gpu& gpu, Arguments& a) {
     a.x_at = std::max(a.x_at, round_up(bytes, 1024));
     strips = std::max(strips, strips_of(a.products[i]));
   }
-  const int width = a.rows <= 16 ? 16 : std::min(round_up(a.rows, 32), kCudaTileRows);
-  a.strip_bytes = width * kCudaChunkBytes;
+  a.strip_bytes = std::min(gathered_rows(a.rows), kCudaTileRows) * kCudaChunkBytes;
   a.ring.stage_bytes = a.x_at + strips * a.strip_bytes;
   a.ring.stages = std::min(room / a.ring.stage_bytes, Ring::kMostStages);
 }

@@ -61,6 +61,11 @@ STRAIT_PORTABLE inline int chunks_of(const Product& p) {
   return ceil_div(p.x.width, strips_of(p) * kCudaChunkBytes);
 }
 
+// The rows of a strip that the gatherers write for so many of the input.
+STRAIT_PORTABLE constexpr int gathered_rows(int rows) {
+  return round_up(rows, rows <= 16 ? 16 : 32);
+}
+
 // For a step of so many rows.
 void multiply(const Call& call, std::span<const Product> products, int rows);
 

@@ -313,7 +313,7 @@ __global__ void __maxnreg__(kRegisters) short_product_kernel(const __grid_consta
   touch_arguments(a, warp);
   Turn::open_barriers(warp, kWarp, kWarps * kWarp);
   if (kLone && thread_id() == kWarps * kWarp) RouteWeights::open();
-  __syncthreads();
+  publish();
   if (a.early) let_next_start();
   if (kLone && kBricks && is_spare(a)) return await_previous();
   if (warp < kWarps) {
