@@ -145,7 +145,7 @@ void run_requests(batch::Batch& batch, const server::ServedModel& model, int loo
                   static_cast<double>(load.prompt_tokens + load.reply_tokens) / seconds));
 }
 
-int run_batch(const BatchArguments& arguments, const BackendWrapper& wrap) {
+int run_batch(const BatchArguments& arguments, const EngineHook& hook) {
   std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file sizes is an error, as a full disk is
   print_notices(arguments.notices);
   batch::Batch batch(arguments.batch);  // first, so that a wrong path costs no download
@@ -154,7 +154,7 @@ int run_batch(const BatchArguments& arguments, const BackendWrapper& wrap) {
     print_log(fmt::format("resuming: {} of {} requests are done", tally.earlier, tally.requests));
   }
   if (tally.earlier < tally.requests) {
-    with_served_model(arguments, wrap, [&](const server::ServedModel& model, const Limits& limits) {
+    with_served_model(arguments, hook, [&](const server::ServedModel& model, const Limits& limits) {
       run_requests(batch, model,
                    std::min(std::max(limits.sequences, kLeastLookahead), arguments.max_waiting));
     });
@@ -173,10 +173,10 @@ int run_batch(const BatchArguments& arguments, const BackendWrapper& wrap) {
 
 }  // namespace
 
-int batch_main(int argc, char** argv, const BackendWrapper& wrap) {
+int batch_main(int argc, char** argv, const EngineHook& hook) {
   return run_reporting([&] {
     const auto arguments = read_batch_flags(std::vector<std::string>(argv + 1, argv + argc));
-    return arguments ? run_batch(*arguments, wrap) : 0;
+    return arguments ? run_batch(*arguments, hook) : 0;
   });
 }
 

@@ -5,6 +5,6 @@
 namespace strait {
 
 // All of `strait batch`, as serve_main() is all of `strait serve`.
-int batch_main(int argc, char** argv, const BackendWrapper& wrap = {});
+int batch_main(int argc, char** argv, const EngineHook& hook = {});
 
 }  // namespace strait

@@ -51,7 +51,7 @@ void settle_keys(std::vector<std::string>& keys) {
   }
 }
 
-void serve(std::span<const std::string> words, const BackendWrapper& wrap) {
+void serve(std::span<const std::string> words, const EngineHook& hook) {
   LaunchArguments arguments;
   server::Settings settings{.log = print_log};
   CLI::App command(
@@ -68,15 +68,15 @@ void serve(std::span<const std::string> words, const BackendWrapper& wrap) {
 
   print_notices(arguments.notices);
   server::Server server(std::move(settings));  // first, so that a busy port costs no download
-  with_served_model(arguments, wrap,
+  with_served_model(arguments, hook,
                     [&](const server::ServedModel& model, const Limits&) { server.serve(model); });
 }
 
 }  // namespace
 
-int serve_main(int argc, char** argv, const BackendWrapper& wrap) {
+int serve_main(int argc, char** argv, const EngineHook& hook) {
   return run_reporting([&] {
-    serve(std::vector<std::string>(argv + 1, argv + argc), wrap);
+    serve(std::vector<std::string>(argv + 1, argv + argc), hook);
     return 0;
   });
 }

@@ -4,12 +4,12 @@
 
 namespace strait {
 
-int serve_main(int, char**, const BackendWrapper&) {
+int serve_main(int, char**, const EngineHook&) {
   print_error("this build has no server; use ./run serve, or build with -DSTRAIT_SERVER=ON");
   return 1;
 }
 
-int batch_main(int, char**, const BackendWrapper&) {
+int batch_main(int, char**, const EngineHook&) {
   print_error("this build has no server; use ./run batch, or build with -DSTRAIT_SERVER=ON");
   return 1;
 }

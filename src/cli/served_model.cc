@@ -54,7 +54,7 @@ void print_notices(const std::vector<std::string>& notices) {
   for (const std::string& notice : notices) print_log("notice: " + notice);
 }
 
-void with_served_model(const LaunchArguments& arguments, const BackendWrapper& wrap,
+void with_served_model(const LaunchArguments& arguments, const EngineHook& hook,
                        const std::function<void(const server::ServedModel&, const Limits&)>& use) {
   const ModelFiles files = open_model(arguments.model, arguments.engine);
   const TextModel text(files, arguments.text);
@@ -65,7 +65,7 @@ void with_served_model(const LaunchArguments& arguments, const BackendWrapper& w
   print_log("sampling: " + text.describe_defaults());
 
   const Limits limits = schedule.options.limits;
-  Engine engine(std::move(schedule), files.weights(), arguments.engine, wrap);
+  Engine engine(std::move(schedule), files.weights(), arguments.engine, hook);
   const std::unique_ptr<FilterFactory> filters = make_filter_factory(text.tokenizer());
   Service service(text, engine, arguments.max_waiting, filters.get());
   use({text, service, arguments.names, limits.context, describe_cache(arguments.engine, limits)},

@@ -1,24 +1,34 @@
 #pragma once
 
+#include <algorithm>
+
 namespace strait {
 
 // What one reply may still spend on drafts, in the tokens that plain decoding would make in that
-// time. Drafts are paid for as they are planned, and earn a token each if accepted. So however
-// wrong the estimates of their chances are, it loses little more than the advance and allowances.
+// time. Drafts are paid for as they are planned, and earn a token each if accepted. Nothing is
+// advanced, since a reply may end at any token. So however wrong the estimates of their chances
+// are, it never loses more than its allowances.
 class DraftBudget {
  public:
-  // A round goes deeper while it costs less than this. It leaves as much to each of the two that
-  // may be planned before its result is known.
-  double for_a_round() const { return tokens_ / 3; }
+  double tokens() const { return tokens_; }
 
   void pay(double tokens) { tokens_ -= tokens; }
-  void note_step(int accepted) { tokens_ += accepted + kAllowance; }
+
+  // `upkeep` is the share of the step that went to the head's cache.
+  void note_step(int accepted, double upkeep) {
+    const double allowance =
+        std::max(allowed_ < kForFirstTries ? kEarlyLoss - upkeep : 0, kLateAllowance);
+    allowed_ += allowance;
+    tokens_ += accepted + allowance;
+  }
 
  private:
-  static constexpr double kAdvance = 1;
-  static constexpr double kAllowance = 1.0 / 160;
+  static constexpr double kEarlyLoss = 0.024;  // under 3% by a margin, as costs are estimates
+  static constexpr double kForFirstTries = 1.25;
+  static constexpr double kLateAllowance = 1.0 / 160;
 
-  double tokens_ = kAdvance;
+  double tokens_ = 0;
+  double allowed_ = 0;
 };
 
 }  // namespace strait

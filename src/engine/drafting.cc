@@ -16,6 +16,10 @@ constexpr double kTrustedLookup = 0.6;
 // replies they must bring this many times their cost.
 constexpr double kMarginOfABatch = 1.15;
 
+// A round goes deeper while it costs less than this share of the budget. It leaves as much to each
+// of the two that may be planned before its result is known.
+constexpr double kShareOfARound = 1.0 / 3;
+
 const Acceptance& acceptance_of(const Job& job, bool looked_up) {
   return looked_up ? job.drafting.of_lookup : job.drafting.of_head;
 }
@@ -83,10 +87,10 @@ void Scheduler::choose_depths(Batch& batch) const {
       step_.drafts_rare_tokens ? costs.draft_with_rare_tokens : costs.draft;
   const auto replies = static_cast<int>(batch.shares.size());
   int64_t cached = 0;
-  double mean_budget = 0;  // on which a reply with a run of bad luck can draw
+  double budgets = 0;
   for (const Share& share : batch.shares) {
     cached += share.position;
-    mean_budget += share.job->drafting.budget.for_a_round() / replies;
+    budgets += share.job->drafting.budget.tokens();
   }
   const auto context = static_cast<int>(cached / replies);
   // A lone reply's first draft costs far more than the next. That is weighed last, against them
@@ -95,6 +99,11 @@ void Scheduler::choose_depths(Batch& batch) const {
   const auto checking = [&](int rows) {
     return costs.model.seconds(replies, rows, context) + (rows == 1 ? entry : 0);
   };
+  const auto drafting = [&](bool looked_up, int depth, int count) {
+    if (!looked_up) return pass.seconds(count, count, context);
+    return depth == 0 ? costs.waiting(replies) : 0;
+  };
+  const double margin = replies > 1 ? kMarginOfABatch : 1;
   const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
 
   // A lookup behind a step in flight leads only to a wait.
@@ -106,14 +115,23 @@ void Scheduler::choose_depths(Batch& batch) const {
   double tokens = replies;
   double seconds = checking(rows);
   const double plain_rate = tokens / (seconds - entry);
+  double extra_seconds = entry;
+  // A new reply, or one with a run of bad luck, can draw on the mean budget.
+  const auto can_afford = [&](const Share& share, double draft_seconds) {
+    const double budget = std::max(share.job->drafting.budget.tokens(), budgets / replies);
+    const double wait = is_checked(share) ? 0 : costs.waiting(replies);
+    return share.stake <= kShareOfARound * budget &&
+           share.stake + plain_rate * (entry + wait + draft_seconds) / replies <= budget;
+  };
   for (int depth = 0; depth < limits_.drafts; ++depth) {
     for (const bool looked_up : {true, false}) {
-      const double least_chance =
-          tokens / seconds * (checking(rows + replies) - checking(rows)) / replies;
+      const double a_row_each = checking(rows + replies) - checking(rows);
+      const double least_chance = tokens / seconds * a_row_each / replies;
+      const double a_draft_each = a_row_each + drafting(looked_up, depth, replies);
       const auto goes_on = [&](const Share& share) {
         return share.looked_up == looked_up && share.wanted_drafts == depth &&
                share.most_drafts > depth && share.chance > least_chance &&
-               share.stake < std::max(share.job->drafting.budget.for_a_round(), mean_budget);
+               can_afford(share, a_draft_each);
       };
       int count = 0;
       double gain = 0;
@@ -122,19 +140,21 @@ void Scheduler::choose_depths(Batch& batch) const {
         ++count;
         gain += share.chance;
       }
-      const double drafting = !looked_up   ? pass.seconds(count, count, context)
-                              : depth == 0 ? costs.waiting(replies)
-                                           : 0;
-      const double cost = checking(rows + count) - checking(rows) + drafting;
-      if (gain * seconds <= tokens * cost * (replies > 1 ? kMarginOfABatch : 1)) continue;
+      const double to_draft = drafting(looked_up, depth, count);
+      const double cost = checking(rows + count) - checking(rows) + to_draft;
+      if (gain * seconds <= tokens * cost * margin ||
+          plain_rate * (extra_seconds + cost) > budgets) {
+        continue;
+      }
 
       rows += count;
       tokens += gain;
       seconds += cost;
-      const double price_of_a_second = plain_rate / count;
+      extra_seconds += cost;
+      const double price_of_a_second = margin * plain_rate / count;
       for (Share& share : batch.shares) {
         if (!goes_on(share) || count-- <= 0) continue;
-        share.stake += price_of_a_second * (is_checked(share) ? cost : drafting);
+        share.stake += price_of_a_second * (is_checked(share) ? cost : to_draft);
         ++share.wanted_drafts;
         share.chance *= acceptance_of(*share.job, looked_up).chance();
       }
@@ -188,7 +208,7 @@ void Scheduler::take_drafts(const Share& share, const StepResult& result, int ac
   }
   (share.looked_up ? drafting.of_lookup : drafting.of_head).note_step(share.drafts, accepted);
   (share.looked_up ? drafting.of_head : drafting.of_lookup).note_step(0, 0);
-  drafting.budget.note_step(accepted);
+  if (share.outputs > share.scores) drafting.budget.note_step(accepted, policy_.costs.upkeep);
 
   counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
   counts_.drafts += share.drafts;

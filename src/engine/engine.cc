@@ -7,14 +7,16 @@ namespace strait {
 static_assert(Scheduler::kMaxStepsInFlight <= Backend::kMaxStepsInFlight);
 
 Engine::Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options,
-               const BackendWrapper& wrap)
+               const EngineHook& hook)
     : schedule_(std::move(schedule)),
       backend_(make_backend(schedule_, tensors)),
       scheduler_(schedule_.options.limits, schedule_.plan.vocabulary,
-                 choose_policy(schedule_, options)),
-      steps_in_flight_(steps_in_flight_on(schedule_.options.device)) {
-  if (wrap) backend_ = wrap(std::move(backend_));
-}
+                 [&] {
+                   Policy policy = choose_policy(schedule_, options);
+                   if (hook) hook(backend_, policy);
+                   return policy;
+                 }()),
+      steps_in_flight_(steps_in_flight_on(schedule_.options.device)) {}
 
 Engine::Engine(Schedule schedule, const TensorSource* tensors, const Policy& policy,
                int steps_in_flight)

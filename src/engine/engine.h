@@ -11,7 +11,8 @@
 
 namespace strait {
 
-using BackendWrapper = std::function<std::unique_ptr<Backend>(std::unique_ptr<Backend>)>;
+// Lets a test wrap the back end and change the policy, before the first step.
+using EngineHook = std::function<void(std::unique_ptr<Backend>&, Policy&)>;
 
 // A loaded model that turns requests into tokens. One thread drives it.
 class Engine {
@@ -25,7 +26,7 @@ class Engine {
 
   // Loads the weights, or makes dummy ones if `tensors` is null.
   Engine(Schedule schedule, const TensorSource* tensors, const EngineOptions& options = {},
-         const BackendWrapper& wrap = {});
+         const EngineHook& hook = {});
   Engine(Schedule schedule, const TensorSource* tensors, const Policy& policy, int steps_in_flight);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

@@ -13,7 +13,6 @@ Job::Job(RequestId id, Request from, SharedTokens prompt, int context, int vocab
       token_limit(known_tokens() + std::min(request.max_tokens, context - known_tokens())),
       cache_root(std::move(request.cache_salt)) {
   request.sampling.prompt_length = known_tokens();
-  drafting.looks_up = request.drafts != nullptr;
   std::erase_if(request.fork_points, [&](int fork) { return fork < 1 || fork > known_tokens(); });
   std::ranges::sort(request.fork_points);
 }

@@ -1,6 +1,7 @@
 #include "engine/step_costs.h"
 
 #include <algorithm>
+#include <span>
 
 #include "plan/cuda_packing.h"
 #include "plan/ledger.h"
@@ -33,9 +34,10 @@ class Estimator {
         device_(schedule.options.device),
         rates_(on_cpu() ? kCpuRates : kCudaRates) {}
 
-  StepCosts::Pass pass(const Program& program, int number, bool with_rare_tokens = false) {
+  StepCosts::Pass pass(std::span<const Launch> launches, int number,
+                       bool with_rare_tokens = false) {
     pass_ = {.device = device_};
-    for (const Launch& launch : program.launches) {
+    for (const Launch& launch : launches) {
       if (launch.pass != number || launch.rows == RowSet::kLong) continue;
       if (launch.for_rare_tokens && !with_rare_tokens) continue;
       pass_.fixed += rates_.launch_seconds;
@@ -123,11 +125,18 @@ double StepCosts::waiting(int replies) const {
 
 StepCosts estimate_costs(const Schedule& schedule) {
   Estimator estimator(schedule);
-  const Program& program = schedule.programs.front();
+  const std::span<const Launch> launches = schedule.programs.front().launches;
   // The last pass is a whole one; the first starts from what the step has made.
   const int last = std::max(schedule.plan.draft_passes - 1, 0);
-  return {estimator.pass(program, kNoPass), estimator.pass(program, last),
-          estimator.pass(program, last, /*with_rare_tokens=*/true), estimator.wait()};
+  StepCosts costs{estimator.pass(launches, kNoPass), estimator.pass(launches, last),
+                  estimator.pass(launches, last, /*with_rare_tokens=*/true), estimator.wait()};
+
+  const auto sampler = std::ranges::find_if(
+      launches, [](const Launch& launch) { return launch.find<op::Sample>() != nullptr; });
+  constexpr int kFew = 2;
+  costs.upkeep = estimator.pass({sampler + 1, launches.end()}, kNoPass).seconds(kFew, kFew, 0) /
+                 costs.model.seconds(kFew, kFew, 0);
+  return costs;
 }
 
 }  // namespace strait

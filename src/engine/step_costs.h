@@ -29,7 +29,8 @@ struct StepCosts {
   Pass model{.fixed = 1};
   Pass draft;
   Pass draft_with_rare_tokens;
-  double wait = 0;  // for a step's result, in place of working ahead
+  double wait = 0;    // for a step's result, in place of working ahead
+  double upkeep = 0;  // the share of a small step that only fills the draft head's cache
 
   double waiting(int replies) const;
 };

@@ -41,7 +41,9 @@ TEST(Engine, StepsAllocateNothing) {
                               .speculation = kDefaultSpeculation};
   const Schedule schedule =
       prepare_schedule(miniature(models::qwen3_6_35b_a3b()), nullptr, options);
-  Engine engine(schedule, nullptr, choose_policy(schedule, options), 2);
+  Policy policy = choose_policy(schedule, options);
+  policy.costs = {};  // so that these short replies draft
+  Engine engine(schedule, nullptr, policy, 2);
   int64_t in_steps = 0;
   for (int round = 0; round < 8; ++round) {  // the first ones fill the cache and size the buffers
     for (int i = 0; i < 4; ++i) {
@@ -61,6 +63,7 @@ TEST(Engine, StepsAllocateNothing) {
   }
   EXPECT_EQ(in_steps, 0);
   EXPECT_GT(engine.scheduler().counts().cached_tokens, 0);
+  EXPECT_GT(engine.scheduler().counts().drafts, 0);
 }
 
 }  // namespace

@@ -185,7 +185,7 @@ TEST(Scheduler, CancellingFreesTheCacheWithinAStep) {
 
 TEST(Scheduler, RightDraftsSaveSteps) {
   SimulatedEngine plain(kLimits, kHybrid, 2);
-  Request request{.prompt = text(10), .max_tokens = 21};
+  Request request{.prompt = text(10), .max_tokens = 22};
   const Outcome expected = plain.run(request);
   std::vector<int32_t> sequence = request.prompt;
   sequence.insert(sequence.end(), expected.tokens.begin(), expected.tokens.end());
@@ -193,7 +193,7 @@ TEST(Scheduler, RightDraftsSaveSteps) {
 
   SimulatedEngine drafting(kLimits, kHybrid, 2);
   EXPECT_EQ(drafting.run(request).tokens, expected.tokens);
-  EXPECT_EQ(drafting.steps().size(), 1 + 20 / 4);
+  EXPECT_EQ(drafting.steps().size(), 2 + 20 / 4);
 }
 
 TEST(Scheduler, ScoresAPromptAndThenReplies) {

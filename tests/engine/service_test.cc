@@ -70,7 +70,8 @@ class Reader {
 
 class Serving : public ScratchFolder {
  protected:
-  Service& start(const BackendWrapper& wrap = {}) {
+  // Drafts are free, so that these short replies have them.
+  Service& start(const EngineHook& hook = [](auto&, Policy& policy) { policy.costs = {}; }) {
     write("config.json", "{}");
     write("tokenizer.json", R"({"model": {"vocab": {"a": 0, "b": 255}, "merges": []},
                                 "pre_tokenizer": {"type": "ByteLevel"}})");
@@ -82,7 +83,7 @@ class Serving : public ScratchFolder {
                                 .max_num_seqs = 3,
                                 .prefix_caching = true,
                                 .speculation = kDefaultSpeculation};
-    engine_.emplace(prepare_schedule(files.config, nullptr, options), nullptr, options, wrap);
+    engine_.emplace(prepare_schedule(files.config, nullptr, options), nullptr, options, hook);
     return service_.emplace(text_.emplace(files), *engine_, /*max_waiting=*/100);
   }
 
@@ -121,8 +122,8 @@ TEST_F(Serving, AReaderThatNeverPollsHoldsUpNobodyAndLosesNothing) {
 }
 
 void Serving::expect_all_to_fail(const std::function<void()>& fault, const std::string& cause) {
-  Service& service = start([this, fault](std::unique_ptr<Backend> real) {
-    return std::make_unique<FailingBackend>(std::move(real), [this, fault] {
+  Service& service = start([this, fault](std::unique_ptr<Backend>& backend, Policy&) {
+    backend = std::make_unique<FailingBackend>(std::move(backend), [this, fault] {
       broken_.wait(false);
       fault();
     });

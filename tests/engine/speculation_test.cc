@@ -86,13 +86,13 @@ TEST(Speculation, TheNextTurnGoesOnFromTheEndOfAReplyWhereverInARoundItFalls) {
 }
 
 TEST(Speculation, DraftsGoThroughAFilterWithAMaskEach) {
-  Request request{.prompt = text(10), .max_tokens = 41, .filter = make_test_filter(6)};
+  Request request{.prompt = text(10), .max_tokens = 42, .filter = make_test_filter(6)};
   const Tokens expected = SimulatedEngine(kLimits, {.recurrent = true}, 1).run(request).tokens;
   request.filter = make_test_filter(6);
   request.drafts = drafts_from(joined(request.prompt, expected), kNeverLies);
   SimulatedEngine engine(kLimits, {.recurrent = true}, 2);
   EXPECT_EQ(engine.run(request).tokens, expected);
-  EXPECT_EQ(engine.steps().size(), 1 + 40 / 8);
+  EXPECT_EQ(engine.steps().size(), 2 + 40 / 8);
 }
 
 TEST(Speculation, TextThatRepeatsIsLookedUpInPlaceOfTheHead) {
@@ -147,7 +147,7 @@ double speed_up(const ModelConfig& config, Device device, const Load& load) {
     engine.add(std::move(request));
   }
   run_until_idle(EngineView(engine));
-  EXPECT_TRUE(load.replies > 1 || engine.scheduler().counts().drafts > 0);
+  EXPECT_TRUE(load.replies > 1 || load.tokens < 128 || engine.scheduler().counts().drafts > 0);
 
   const StepCosts& costs = policy.costs;
   double seconds = 0;
@@ -176,7 +176,9 @@ void expect_speed_ups(const Load& load, double least) {
 }
 
 void expect_a_loss_under_three_percent(Drafter drafter) {
-  expect_speed_ups({drafter, /*replies=*/1, /*tokens=*/128}, 0.97);
+  for (const int tokens : {4, 8, 16, 24, 32, 40, 64, 128}) {
+    for (const int replies : {1, 4}) expect_speed_ups({drafter, replies, tokens}, 0.97);
+  }
   expect_speed_ups({drafter, /*replies=*/1, /*tokens=*/500}, 0.97);
   expect_speed_ups({drafter, /*replies=*/16, /*tokens=*/128}, 0.97);
 }

@@ -122,11 +122,12 @@ class ScriptedBackend final : public ForwardingBackend {
 
 int main(int argc, char** argv) {
   const char* const file = std::getenv("SCRIPT_FILE");
-  const auto wrap = [file](std::unique_ptr<strait::Backend> real) {
-    return std::make_unique<strait::ScriptedBackend>(std::move(real), file ? file : "");
+  const auto hook = [file](std::unique_ptr<strait::Backend>& backend, strait::Policy& policy) {
+    backend = std::make_unique<strait::ScriptedBackend>(std::move(backend), file ? file : "");
+    policy.costs = {};  // so that even the shortest reply drafts
   };
   if (argc > 1 && std::string_view(argv[1]) == "batch") {
-    return strait::batch_main(argc - 1, argv + 1, wrap);
+    return strait::batch_main(argc - 1, argv + 1, hook);
   }
-  return strait::serve_main(argc, argv, wrap);
+  return strait::serve_main(argc, argv, hook);
 }

@@ -1,4 +1,4 @@
-"""Drafts as clients meet them. The served hybrid has an MTP head, so other tests draft too."""
+"""Drafts as clients meet them. A scripted server drafts at every step, so in other tests too."""
 
 import json
 import shutil
@@ -36,17 +36,27 @@ def counting(server, request):
     ],
     ids=["greedy", "sampled", "regex"],
 )
-def test_replies_are_those_of_plain_decoding(hybrid_server, plain, fields):
+def test_replies_are_those_of_plain_decoding(scripted, plain, fields):
+    """Without a script, its tokens and drafts are the model's own."""
+
     def complete(server):
         return server.complete("Once upon", max_tokens=120, seed=7, logprobs=2, **fields).choices[0]
 
     expected = complete(plain)
-    choice, added = counting(hybrid_server, lambda: complete(hybrid_server))
+    choice, added = counting(scripted, lambda: complete(scripted))
     assert (choice.text, choice.finish_reason) == (expected.text, expected.finish_reason)
     assert choice.logprobs.token_logprobs == pytest.approx(
         expected.logprobs.token_logprobs, abs=1e-3
     )
     assert added[DRAFTS] > 0 == plain.metrics()[DRAFTS]
+
+
+def test_by_default_a_reply_drafts_once_it_can_bear_the_loss(hybrid_server):
+    def drafts(tokens):
+        fields = {"max_tokens": tokens, "ignore_eos": True, "temperature": 3, "seed": 7}
+        return counting(hybrid_server, lambda: hybrid_server.complete("Once", **fields))[1][DRAFTS]
+
+    assert drafts(8) == 0 < drafts(500)
 
 
 def test_a_stop_string_may_fall_anywhere_in_a_round(scripted):
