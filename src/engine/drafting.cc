@@ -28,12 +28,14 @@ const Acceptance& acceptance_of(const Job& job, bool looked_up) {
 
 // The batch holds the replies' rows, and nothing else yet. Drafts take only what is spare: they
 // preempt nobody.
-void Scheduler::plan_drafts(Batch& batch) {
-  step_.draft_passes = 0;
-  if (limits_.drafts == 0 || batch.shares.empty()) return;
+void Scheduler::plan_drafts(Batch& batch, int plain_replies) {
+  if (limits_.drafts == 0) return;
   for (Share& share : batch.shares) find_drafts(share);
   step_.drafts_rare_tokens = needs_rare_tokens(batch);
-  choose_depths(batch);
+  const RoundPrices prices(policy_.costs, step_.drafts_rare_tokens,
+                           static_cast<int>(batch.shares.size()), plain_replies, batch.context());
+  choose_depths(batch, prices);
+  pay_for_drafts(batch, prices);
   for (Share& share : batch.shares) {
     add_drafts(batch, share);
     step_.draft_passes = std::max(step_.draft_passes, share.job->drafting.proposed);
@@ -81,92 +83,88 @@ bool Scheduler::needs_rare_tokens(const Batch& batch) const {
 
 // Goes one draft deeper at a time, with the replies whose chance is worth a row, for as long as
 // that raises the step's tokens a second and their budgets last.
-void Scheduler::choose_depths(Batch& batch) const {
-  const StepCosts& costs = policy_.costs;
-  const StepCosts::Pass& pass =
-      step_.drafts_rare_tokens ? costs.draft_with_rare_tokens : costs.draft;
+void Scheduler::choose_depths(Batch& batch, const RoundPrices& prices) const {
   const auto replies = static_cast<int>(batch.shares.size());
-  int64_t cached = 0;
-  double budgets = 0;
-  for (const Share& share : batch.shares) {
-    cached += share.position;
-    budgets += share.job->drafting.budget.tokens();
-  }
-  const auto context = static_cast<int>(cached / replies);
-  // A lone reply's first draft costs far more than the next. That is weighed last, against them
-  // all.
-  const double entry = replies == 1 ? costs.model.several : 0;
-  const auto checking = [&](int rows) {
-    return costs.model.seconds(replies, rows, context) + (rows == 1 ? entry : 0);
-  };
-  const auto drafting = [&](bool looked_up, int depth, int count) {
-    if (!looked_up) return pass.seconds(count, count, context);
-    return depth == 0 ? costs.waiting(replies) : 0;
-  };
   const double margin = replies > 1 ? kMarginOfABatch : 1;
-  const int most_rows = replies + std::min(batch.rows_left, batch.outputs_left);
+  const int most_drafts = std::min(batch.rows_left, batch.outputs_left);
+  double budgets = 0;
+  for (const Share& share : batch.shares) budgets += share.job->drafting.budget.tokens();
 
-  // A lookup behind a step in flight leads only to a wait.
-  const auto is_checked = [](const Share& share) {
-    return !share.looked_up || share.job->unseen_tokens == 0;
-  };
-
-  int rows = replies;
-  double tokens = replies;
-  double seconds = checking(rows);
-  const double plain_rate = tokens / (seconds - entry);
-  double extra_seconds = entry;
   // A new reply, or one with a run of bad luck, can draw on the mean budget.
-  const auto can_afford = [&](const Share& share, double draft_seconds) {
-    const double budget = std::max(share.job->drafting.budget.tokens(), budgets / replies);
-    const double wait = is_checked(share) ? 0 : costs.waiting(replies);
+  const auto can_afford = [&](const Share& share, double price) {
+    // Behind a step in flight, a lookup is judged as it will be once the wait is paid for.
+    const double budget = std::max(share.job->drafting.budget.tokens(), budgets / replies) -
+                          (share.only_waits() ? margin * prices.wait() / replies : 0);
     return share.stake <= kShareOfARound * budget &&
-           share.stake + plain_rate * (entry + wait + draft_seconds) / replies <= budget;
+           share.stake + margin * (prices.entry() + price) / replies <= budget;
   };
+
+  int drafts = 0;
+  double tokens = replies;
+  double added = prices.entry();  // which is weighed last, against all the drafts
   for (int depth = 0; depth < limits_.drafts; ++depth) {
     for (const bool looked_up : {true, false}) {
-      const double a_row_each = checking(rows + replies) - checking(rows);
-      const double least_chance = tokens / seconds * a_row_each / replies;
-      const double a_draft_each = a_row_each + drafting(looked_up, depth, replies);
+      const auto price_of = [&](int count) {
+        const double of_lookup = depth == 0 ? prices.wait() : 0;
+        return prices.rows(drafts, count) + (looked_up ? of_lookup : prices.pass(count));
+      };
+      const double speed_up = tokens / (replies + added);
+      const double least_chance = speed_up * prices.rows(drafts, replies) / replies;
+      const double price_of_all = price_of(replies);
       const auto goes_on = [&](const Share& share) {
         return share.looked_up == looked_up && share.wanted_drafts == depth &&
                share.most_drafts > depth && share.chance > least_chance &&
-               can_afford(share, a_draft_each);
+               can_afford(share, price_of_all);
       };
       int count = 0;
       double gain = 0;
       for (const Share& share : batch.shares) {
-        if (!goes_on(share) || rows + count == most_rows) continue;
+        if (!goes_on(share) || drafts + count == most_drafts) continue;
         ++count;
         gain += share.chance;
       }
-      const double to_draft = drafting(looked_up, depth, count);
-      const double cost = checking(rows + count) - checking(rows) + to_draft;
-      if (gain * seconds <= tokens * cost * margin ||
-          plain_rate * (extra_seconds + cost) > budgets) {
-        continue;
-      }
+      if (count == 0) continue;
+      const double price = price_of(count);
+      if (gain <= margin * speed_up * price || margin * (added + price) > budgets) continue;
 
-      rows += count;
+      drafts += count;
       tokens += gain;
-      seconds += cost;
-      extra_seconds += cost;
-      const double price_of_a_second = margin * plain_rate / count;
+      added += price;
+      const double stake = margin * price / count;
       for (Share& share : batch.shares) {
         if (!goes_on(share) || count-- <= 0) continue;
-        share.stake += price_of_a_second * (is_checked(share) ? cost : to_draft);
+        share.stake += stake;
         ++share.wanted_drafts;
         share.chance *= acceptance_of(*share.job, looked_up).chance();
       }
     }
   }
-  if (replies > 1 || rows == 1) return;
-  Share& lone = batch.shares.front();
-  if (tokens / seconds <= plain_rate) {
-    lone.wanted_drafts = 0;
-    lone.stake = 0;
-  } else if (is_checked(lone)) {
-    lone.stake += plain_rate * entry;
+  if (drafts == 0) return;
+  for (Share& share : batch.shares) {
+    share.stake += prices.entry() * share.wanted_drafts / drafts;
+    if (tokens <= replies + added) share.wanted_drafts = 0;
+  }
+}
+
+// What a reply cannot pay, the others pay at once, in proportion. A debt would end with the reply,
+// and let the same surplus be lent again.
+void Scheduler::pay_for_drafts(const Batch& batch, const RoundPrices& prices) {
+  const auto waits = [](const Share& share) {
+    return share.wanted_drafts > 0 && share.only_waits();
+  };
+  const auto waiting = static_cast<double>(std::ranges::count_if(batch.shares, waits));
+  double debts = 0;
+  double surplus = 0;
+  for (const Share& share : batch.shares) {
+    DraftBudget& budget = share.job->drafting.budget;
+    if (share.wanted_drafts > 0) budget.pay(waits(share) ? prices.wait() / waiting : share.stake);
+    debts += std::max(-budget.tokens(), 0.0);
+    surplus += std::max(budget.tokens(), 0.0);
+  }
+  if (debts == 0 || debts > surplus) return;
+  for (const Share& share : batch.shares) {
+    DraftBudget& budget = share.job->drafting.budget;
+    budget.pay(budget.tokens() < 0 ? budget.tokens() : budget.tokens() * debts / surplus);
   }
 }
 
@@ -174,7 +172,6 @@ void Scheduler::choose_depths(Batch& batch) const {
 void Scheduler::add_drafts(Batch& batch, Share& share) {
   Job& job = *share.job;
   Job::Drafting& drafting = job.drafting;
-  drafting.budget.pay(share.stake);
   int count = std::exchange(drafting.proposed, share.looked_up ? 0 : share.wanted_drafts);
   drafting.looks_up = share.looked_up && share.wanted_drafts > 0;
   share.looked_up = drafting.looks_up && job.unseen_tokens == 0;
@@ -208,7 +205,9 @@ void Scheduler::take_drafts(const Share& share, const StepResult& result, int ac
   }
   (share.looked_up ? drafting.of_lookup : drafting.of_head).note_step(share.drafts, accepted);
   (share.looked_up ? drafting.of_head : drafting.of_lookup).note_step(0, 0);
-  if (share.outputs > share.scores) drafting.budget.note_step(accepted, policy_.costs.upkeep);
+  if (share.outputs > share.scores) {
+    drafting.budget.note_step(accepted, policy_.costs.upkeep, /*alone=*/running_.size() == 1);
+  }
 
   counts_.draft_rounds += share.drafts > 0 ? 1 : 0;
   counts_.drafts += share.drafts;

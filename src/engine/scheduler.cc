@@ -39,10 +39,7 @@ const Step* Scheduler::plan() {
   batch.shares.clear();
   batch.rows_left = limits_.rows;
   batch.outputs_left = limits_.outputs;
-  for (Job* job : running_) {
-    if (job->replying()) add_share(batch, *job);
-  }
-  plan_drafts(batch);
+  add_replies(batch);
   if (!batch.shares.empty()) batch.rows_left = std::min(batch.rows_left, rows_beside_replies());
   add_prompts(batch);
   if (batch.shares.empty()) return nullptr;
@@ -51,6 +48,40 @@ const Step* Scheduler::plan() {
   cache_.end_step();
   ++planned_;
   return &step_;
+}
+
+int Scheduler::Batch::context() const {
+  int64_t cached = 0;
+  for (const Share& share : shares) cached += share.position;
+  return static_cast<int>(cached / std::ssize(shares));
+}
+
+void Scheduler::add_replies(Batch& batch) {
+  step_.draft_passes = 0;
+  for (Job* job : running_) {
+    if (job->replying()) add_share(batch, *job);
+  }
+  if (batch.shares.empty()) return;
+
+  const auto replies = static_cast<int>(batch.shares.size());
+  const bool may_rest = std::ranges::all_of(running_, &Job::replying) &&
+                        running_.front()->request.priority == running_.back()->request.priority;
+  const int plain_replies =
+      may_rest ? policy_.costs.quickest_batch(replies, batch.context()) : replies;
+  plan_drafts(batch, plain_replies);
+  if (std::ranges::none_of(batch.shares, &Share::drafts))
+    rest_replies(batch, replies - plain_replies);
+}
+
+// They sit this step out, and take turns at it.
+void Scheduler::rest_replies(Batch& batch, int count) {
+  if (count == 0) return;
+  const auto replies = static_cast<int>(batch.shares.size());
+  for (int i = 0; i < count; ++i) {
+    next_to_rest_ = (next_to_rest_ + 1) % replies;
+    std::exchange(batch.shares[next_to_rest_].job, nullptr)->drafting.proposed = 0;
+  }
+  std::erase_if(batch.shares, [](const Share& share) { return share.job == nullptr; });
 }
 
 int Scheduler::rows_beside_replies() const {
@@ -129,16 +160,14 @@ void Scheduler::write_step(Batch& batch) {
   std::ranges::partition(batch.shares,
                          [](const Share& share) { return share.rows <= kMaxShortRows; });
 
-  int64_t cached = 0;
   int prefill_rows = 0;
   int draft_rows = 0;
   for (Share& share : batch.shares) {
-    cached += share.position;
     if (!share.job->replying()) prefill_rows += share.rows;
     write_sequence(share, draft_rows);
   }
   batch.summary = {shape_of(step_), prefill_rows};
-  batch.summary.shape.context = static_cast<int>(cached / std::ssize(batch.shares));
+  batch.summary.shape.context = batch.context();
   counts_.prefill_rows += prefill_rows;
 }
 

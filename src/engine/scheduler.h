@@ -13,6 +13,7 @@
 #include "engine/job_queue.h"
 #include "engine/policy.h"
 #include "engine/request.h"
+#include "engine/round_prices.h"
 #include "plan/step.h"
 
 namespace strait {
@@ -84,6 +85,9 @@ class Scheduler {
     int wanted_drafts = 0;
     double chance = 0;  // that one more than those is accepted
     double stake = 0;   // what those cost; see DraftBudget
+
+    // A lookup behind a step in flight leads only to a wait.
+    bool only_waits() const { return looked_up && job->unseen_tokens > 0; }
   };
 
   struct Batch {
@@ -91,6 +95,8 @@ class Scheduler {
     StepSummary summary;
     int rows_left = 0;
     int outputs_left = 0;
+
+    int context() const;  // the mean of the shares' positions
   };
 
   // Who runs, in admission.cc.
@@ -103,6 +109,8 @@ class Scheduler {
   void end(Job& job);
 
   // What a step holds.
+  void add_replies(Batch& batch);
+  void rest_replies(Batch& batch, int count);
   int rows_beside_replies() const;
   void add_prompts(Batch& batch);
   static void add_share(Batch& batch, Job& job);
@@ -110,10 +118,11 @@ class Scheduler {
   void write_sequence(Share& share, int& draft_rows);
 
   // How far to guess, in drafting.cc.
-  void plan_drafts(Batch& batch);
+  void plan_drafts(Batch& batch, int plain_replies);
   void find_drafts(Share& share) const;
   bool needs_rare_tokens(const Batch& batch) const;
-  void choose_depths(Batch& batch) const;
+  void choose_depths(Batch& batch, const RoundPrices& prices) const;
+  static void pay_for_drafts(const Batch& batch, const RoundPrices& prices);
   void add_drafts(Batch& batch, Share& share);
   void take_drafts(const Share& share, const StepResult& result, int accepted);
 
@@ -136,6 +145,7 @@ class Scheduler {
   std::vector<std::pair<int, Job*>> prompts_;     // the rows that each needs soon
   int64_t planned_ = 0;
   int64_t completed_ = 0;
+  int next_to_rest_ = 0;
   Step step_;
   std::vector<StartEvent> started_;
   std::vector<TokenEvent> events_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "plan/cuda_kernels.h"
 #include "plan/cuda_packing.h"
 #include "plan/ledger.h"
 
@@ -23,8 +24,12 @@ struct Rates {
   // that need decoding so large a share.
   double several_launch_seconds = 0;
   double several_decoding_share = 0;
+  // Its kernels for few rows stage each of them in every block, which adds this to a flop.
+  double few_row_seconds = 0;
+  // Past those, experts that need decoding add this share of the time to read those of 8 rows.
+  double many_decoding_share = 0;
 };
-constexpr Rates kCudaRates{3.5e12, 450e12, 700e12, 20e12, 2e-6, 100e-6, 1.8e-6, 0.25};
+constexpr Rates kCudaRates{3.5e12, 450e12, 700e12, 20e12, 2e-6, 100e-6, 1.8e-6, 0.25, 4e-15, 0.6};
 constexpr Rates kCpuRates{12e9, 100e9, 200e9, 30e9, 0, 0};
 
 class Estimator {
@@ -54,9 +59,11 @@ class Estimator {
 
   double reading(int64_t bytes) const { return static_cast<double>(bytes) / rates_.bytes; }
 
-  double multiplying(const Weight& matrix) const {
+  void multiply(const Weight& matrix, int times) {
     const bool narrow = on_cpu() ? matrix.quantised() && !is_fp8(matrix.format) : matrix.fp8_input;
-    return 2.0 * matrix.rows * matrix.columns / (narrow ? rates_.narrow_flops : rates_.float_flops);
+    const double flops = 2.0 * times * matrix.rows * matrix.columns;
+    pass_.products += flops / (narrow ? rates_.narrow_flops : rates_.float_flops);
+    pass_.few_row += flops * rates_.few_row_seconds;
   }
 
   void add(const op::Project& project) {
@@ -65,7 +72,7 @@ class Estimator {
       pass_.fixed += reading(matrix.bytes());
       if (is_bricks(matrix.format))
         pass_.several += rates_.several_decoding_share * reading(matrix.bytes());
-      pass_.products += multiplying(matrix);
+      multiply(matrix, 1);
     }
   }
 
@@ -95,7 +102,12 @@ class Estimator {
       pass_.experts = matrix.groups;
       pass_.chosen = static_cast<int>(plan_.values[op.experts].width);
       pass_.all_experts += reading(matrix.bytes());
-      pass_.products += pass_.chosen * multiplying(matrix);
+      multiply(matrix, pass_.chosen);
+      if (is_bricks(matrix.format)) {
+        pass_.many += rates_.many_decoding_share * reading(matrix.bytes()) *
+                      evenly_routed_experts(pass_.experts, pass_.chosen, kCudaFewRows) /
+                      pass_.experts;
+      }
     } else if constexpr (std::is_same_v<T, op::Sample> || std::is_same_v<T, op::Propose>) {
       constexpr int kTimesRead = 4;
       pass_.row += reading(kTimesRead * plan_.values[op.logits].row_bytes());
@@ -112,15 +124,28 @@ class Estimator {
 
 double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
   const double drafts = static_cast<double>(rows - sequences) / std::max(sequences, 1);
-  return fixed + (rows > 1 ? several : 0) +
+  int multiplied = device == Device::kCuda ? 1 : rows;
+  while (multiplied < rows) multiplied = next_cuda_bucket(multiplied);
+  const double beyond_one =
+      several + (std::min(rows, kCudaFewRows) - 1) * few_row + (rows > kCudaFewRows ? many : 0);
+  return fixed + (rows > 1 ? beyond_one : 0) +
          sequences * (state * (1 + state_traffic(device, drafts).writes) + context * cached_token) +
-         rows * (products + row + context * attended_token) +
+         multiplied * products + rows * (row + context * attended_token) +
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
 }
 
 double StepCosts::waiting(int replies) const {
   constexpr double kRepliesOfAWait = 64;  // whose tokens take the host as long again
   return wait * (1 + replies / kRepliesOfAWait);
+}
+
+int StepCosts::quickest_batch(int replies, int context) const {
+  if (model.device != Device::kCuda || replies <= kCudaFewRows) return replies;
+  int fewer = kCudaFewRows;
+  while (next_cuda_bucket(fewer) <= replies) fewer = next_cuda_bucket(fewer);
+  const auto rate = [&](int count) { return count / model.seconds(count, count, context); };
+  constexpr double kClearGain = 1.05;  // beyond the error of these estimates
+  return rate(fewer) > kClearGain * rate(replies) ? fewer : replies;
 }
 
 StepCosts estimate_costs(const Schedule& schedule) {

@@ -11,6 +11,8 @@ struct StepCosts {
   struct Pass {
     double fixed = 0;           // dense weights and launches
     double several = 0;         // what any more rows than one add to that
+    double few_row = 0;         // and each of them, while a GPU's kernels for few rows take them
+    double many = 0;            // and its other kernels
     double state = 0;           // to read or to write a sequence's
     double products = 0;        // of a row
     double row = 0;             // the rest of it
@@ -33,6 +35,9 @@ struct StepCosts {
   double upkeep = 0;  // the share of a small step that only fills the draft head's cache
 
   double waiting(int replies) const;
+  // How many of so many replies make the most tokens a second, without drafts. A GPU runs a step as
+  // one of a few sizes, so a few replies past one can cost more than they add.
+  int quickest_batch(int replies, int context) const;
 };
 
 StepCosts estimate_costs(const Schedule& schedule);

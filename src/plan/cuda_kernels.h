@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "plan/schedule.h"
@@ -9,6 +10,12 @@ namespace strait {
 
 // Steps of up to this many rows put them on the narrow axis of one MMA, and are bound by memory.
 inline constexpr int kCudaFewRows = 8;
+
+// A step runs as one of 1, 2, ... 8, 12, 16, 24, 32, 48, 64, ... rows.
+inline int next_cuda_bucket(int rows) {
+  if (rows < kCudaFewRows) return rows + 1;
+  return rows + static_cast<int>(std::bit_floor<unsigned>(rows)) / 2;
+}
 
 // What the kernels are compiled for.
 inline constexpr int kCudaMaxHeadSize = 256;

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <map>
 
 #include "base/refusal.h"
 #include "engine/simulated_engine.h"
@@ -194,6 +195,59 @@ TEST(Scheduler, RightDraftsSaveSteps) {
   SimulatedEngine drafting(kLimits, kHybrid, 2);
   EXPECT_EQ(drafting.run(request).tokens, expected.tokens);
   EXPECT_EQ(drafting.steps().size(), 2 + 20 / 4);
+}
+
+// Nine replies, on a GPU that runs them as twelve, and so makes more tokens with eight.
+class OneReplyTooMany : public testing::Test {
+ protected:
+  static constexpr int kReplies = 9;
+  static constexpr int kTokens = 160;
+
+  // How many steps held each count of sequences. The tokens must be those of lone runs.
+  static std::map<size_t, int> run(int draft_passes, double right_share, int last_priority = 0) {
+    constexpr Limits kRoomy{.rows = 64,
+                            .sequences = kReplies,
+                            .outputs = 64,
+                            .drafts = 3,
+                            .context = 192,
+                            .pages = 40,
+                            .slots = kReplies};
+    SimulatedEngine engine(
+        kRoomy,
+        {.recurrent = true,
+         .draft_passes = draft_passes,
+         .costs = {.model = {.fixed = 1, .products = 0.1, .device = Device::kCuda}}},
+        2);
+    engine.set_right_share(right_share);
+    const auto request = [&](int i) {
+      return Request{.prompt = text(3, i),
+                     .max_tokens = kTokens,
+                     .priority = i == kReplies - 1 ? last_priority : 0};
+    };
+    for (int i = 0; i < kReplies; ++i) engine.add(request(i));
+    for (const auto& [id, outcome] : run_until_idle(EngineView(engine))) {
+      EXPECT_EQ(outcome.tokens,
+                SimulatedEngine(kRoomy, kHybrid, 1).run(request(static_cast<int>(id))).tokens);
+    }
+    std::map<size_t, int> steps;
+    for (const Step& step : engine.steps()) ++steps[step.sequences.size()];
+    return steps;
+  }
+};
+
+TEST_F(OneReplyTooMany, TheyRestInTurnsAndEndTogether) {
+  std::map<size_t, int> steps = run(/*draft_passes=*/0, 0);
+  EXPECT_EQ(steps[9], 1);  // the prompts
+  EXPECT_GE(steps[8], (kTokens - 1) * 9 / 8 - 1);
+}
+
+TEST_F(OneReplyTooMany, NoneRestsForALessUrgentOne) {
+  EXPECT_EQ(run(/*draft_passes=*/0, 0, /*last_priority=*/1)[9], kTokens);
+}
+
+TEST_F(OneReplyTooMany, TheyRestUnlessDraftsPay) {
+  EXPECT_GT(run(/*draft_passes=*/3, /*right_share=*/0)[8], kTokens * 9 / 10);
+  EXPECT_LT(run(/*draft_passes=*/3, /*right_share=*/1)[8], kTokens / 2);
 }
 
 TEST(Scheduler, ScoresAPromptAndThenReplies) {

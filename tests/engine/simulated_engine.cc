@@ -162,7 +162,8 @@ void SimulatedEngine::propose(const Step& step, const Sequence& sequence, StepRe
         logits_of(hash), step, sequence.in_draft_pass(progress.length), sequence.draft_row);
     const auto best = std::ranges::max_element(steered) - steered.begin();
     progress.drafts[pass] = result.drafts[sequence.draft_row * kMaxDrafts + pass] =
-        static_cast<int32_t>((best + (hash % lie_period_ == 0 ? 1 : 0)) % kVocabulary);
+        static_cast<int32_t>((best + (random_unit(hash, kVocabulary) < right_share_ ? 0 : 1)) %
+                             kVocabulary);
   }
 }
 

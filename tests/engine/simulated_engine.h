@@ -24,8 +24,8 @@ class SimulatedEngine {
   std::span<const TokenEvent> step();
   Outcome run(Request request) { return run_alone(EngineView(*this), std::move(request)); }
 
-  // The head knows what will be drawn where no mask applies, and lies about one draft in so many.
-  void set_lie_period(int period) { lie_period_ = period; }
+  // The head knows what will be drawn where no mask applies, and says so in this share of drafts.
+  void set_right_share(double share) { right_share_ = share; }
 
   const Scheduler& scheduler() const { return scheduler_; }
   const std::vector<Step>& steps() const { return steps_; }
@@ -44,7 +44,7 @@ class SimulatedEngine {
 
   Limits limits_;
   int steps_in_flight_;
-  int lie_period_ = 4;
+  double right_share_ = 0.75;
   Scheduler scheduler_;
   std::vector<int32_t> cells_;  // the tokens of all pages
   std::vector<Slot> slots_;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "checkpoint/quantised/on_load.h"
 #include "engine/engine.h"
 #include "engine/prompt_lookup.h"
 #include "engine/simulated_engine.h"
@@ -61,7 +62,7 @@ TEST(PromptLookup, KeepsNothingOfTheSequenceBefore) {
 
 TEST(Speculation, RoundsAreQueuedBeforeTheLastOneIsSeen) {
   SimulatedEngine engine(kLimits, kWithHead, 2);
-  engine.set_lie_period(kNeverLies);
+  engine.set_right_share(1);
   engine.run({.prompt = text(10), .max_tokens = 42});
   ASSERT_EQ(engine.steps().size(), 2 + 40 / 4);
   for (const Step& step : std::span(engine.steps()).subspan(2)) {
@@ -76,7 +77,7 @@ TEST(Speculation, TheNextTurnGoesOnFromTheEndOfAReplyWhereverInARoundItFalls) {
   const Tokens reply = SimulatedEngine(kLimits, {.recurrent = true}, 1).run(endless).tokens;
   for (const int32_t end : reply) {
     SimulatedEngine engine(kLimits, kWithHead, 2);
-    engine.set_lie_period(kNeverLies);
+    engine.set_right_share(1);
     const Tokens turn =
         joined(endless.prompt, engine.run({.prompt = endless.prompt, .end_tokens = {end}}).tokens);
     EXPECT_EQ(engine.run({.prompt = joined(turn, text(9)), .max_tokens = 1}).cached_tokens,
@@ -124,10 +125,29 @@ struct Load {
   Drafter drafter = Drafter::kHead;
   int replies = 1;
   int tokens = 128;
-  int lie_period = 1;
+  double right_share = 0;  // 0 or 1 for a long lookup
+  int runs = 1;
 };
 
-// Tokens a second over those of plain decoding, by the costs that the scheduler goes by.
+ModelConfig in_q4_k(ModelConfig config) {
+  config.recipe = named_recipe("q4_k");
+  return config;
+}
+
+// By the costs that the scheduler goes by.
+double seconds_of(const std::vector<Step>& steps, const StepCosts& costs) {
+  double seconds = 0;
+  for (const Step& step : steps) {
+    const StepShape shape = shape_of(step);
+    seconds += costs.model.seconds(shape.sequences(), shape.outputs, 0) +
+               shape.draft_passes * costs.draft.seconds(shape.drafting, shape.drafting, 0);
+    // A step that was queued ahead has a stand-in for its position.
+    if (step.sequences[0].position > 0) seconds += costs.waiting(shape.sequences());
+  }
+  return seconds;
+}
+
+// Tokens a second over those of plain decoding, until the last reply ends.
 double speed_up(const ModelConfig& config, Device device, const Load& load) {
   EngineOptions options{
       .max_model_len = 512, .max_num_seqs = load.replies, .speculation = kDefaultSpeculation};
@@ -137,40 +157,42 @@ double speed_up(const ModelConfig& config, Device device, const Load& load) {
   const Schedule schedule = fit_schedule(plan, config.context, device, options);
   const Policy policy = choose_policy(schedule, options);
   SimulatedEngine engine(schedule.options.limits, policy, 2);
-  engine.set_lie_period(load.lie_period);
-  for (int i = 0; i < load.replies; ++i) {
-    Request request{.prompt = text(2, i), .max_tokens = load.tokens};
-    if (load.drafter == Drafter::kLongLookup) {
-      const Tokens reply = SimulatedEngine(kLimits, {}, 1).run(request).tokens;
-      request.drafts = drafts_from(joined(request.prompt, reply), load.lie_period);
+  engine.set_right_share(load.right_share);
+  for (int run = 0; run < load.runs; ++run) {
+    for (int i = 0; i < load.replies; ++i) {
+      Request request{.prompt = text(2, i),
+                      .sampling = {.seed = random_bits(run, i)},
+                      .max_tokens = load.tokens};
+      if (load.drafter == Drafter::kLongLookup) {
+        const Tokens reply = SimulatedEngine(kLimits, {}, 1).run(request).tokens;
+        request.drafts =
+            drafts_from(joined(request.prompt, reply), load.right_share > 0 ? kNeverLies : 1);
+      }
+      engine.add(std::move(request));
     }
-    engine.add(std::move(request));
+    run_until_idle(EngineView(engine));
   }
-  run_until_idle(EngineView(engine));
-  EXPECT_TRUE(load.replies > 1 || load.tokens < 128 || engine.scheduler().counts().drafts > 0);
+  // With Q4_K, a lone draft costs more than the token that it may bring.
+  const bool never_pays = load.drafter == Drafter::kLookup && config.recipe;
+  EXPECT_TRUE(load.tokens < 400 || never_pays || engine.scheduler().counts().drafts > 0);
 
-  const StepCosts& costs = policy.costs;
-  double seconds = 0;
-  for (const Step& step : engine.steps()) {
-    const StepShape shape = shape_of(step);
-    seconds += costs.model.seconds(shape.sequences(), shape.outputs, 0) +
-               shape.draft_passes * costs.draft.seconds(shape.drafting, shape.drafting, 0);
-    // A step that was queued ahead has a stand-in for its position.
-    if (step.sequences[0].position > 0) seconds += costs.waiting(shape.sequences());
-  }
   const Schedule plain =
       fit_schedule(record_model(config, nullptr, DType::kBF16, 0), config.context, device,
                    {.max_model_len = 512, .max_num_seqs = load.replies});
-  return load.tokens * estimate_costs(plain).model.seconds(load.replies, load.replies, 0) / seconds;
+  return load.runs * load.tokens *
+         estimate_costs(plain).model.seconds(load.replies, load.replies, 0) /
+         seconds_of(engine.steps(), policy.costs);
 }
 
-void expect_speed_ups(const Load& load, double least) {
+void expect_speed_ups(const Load& load, double least, double least_in_q4_k = 0) {
   for (const Device device : {Device::kCuda, Device::kCpu}) {
-    for (const ModelConfig& config :
-         {models::qwen3_6_35b_a3b(), models::qwen3_6_27b(), models::qwen3_5_0_8b()}) {
-      EXPECT_GT(speed_up(config, device, load), least)
+    for (const ModelConfig& config : {models::qwen3_6_35b_a3b(), in_q4_k(models::qwen3_6_35b_a3b()),
+                                      models::qwen3_6_27b(), models::qwen3_5_0_8b()}) {
+      EXPECT_GT(speed_up(config, device, load),
+                config.recipe && least_in_q4_k > 0 ? least_in_q4_k : least)
           << load.replies << " x " << load.tokens << " tokens of a model " << config.hidden_size
-          << " wide on " << (device == Device::kCpu ? "the CPU" : "CUDA");
+          << " wide" << (config.recipe ? " in Q4_K" : "") << " on "
+          << (device == Device::kCpu ? "the CPU" : "CUDA");
     }
   }
 }
@@ -187,11 +209,14 @@ TEST(Speculation, AHeadThatKeepsFailingLosesLittle) {
   expect_a_loss_under_three_percent(Drafter::kHead);
 }
 
-// Around here drafts break even, alone on a GPU as in a batch on the CPU.
+// Around here drafts break even, for one model and load or another. In a batch the time is that of
+// the unluckiest reply, so it takes several runs to tell.
 TEST(Speculation, AMiddlingHeadLosesLittle) {
-  for (const int lie_period : {2, 3}) {
-    for (const int replies : {1, 4, 16})
-      expect_speed_ups({.replies = replies, .lie_period = lie_period}, 0.97);
+  for (const double right_share : {0.2, 0.5, 0.67}) {
+    expect_speed_ups({.right_share = right_share}, 0.97);
+    for (const int replies : {4, 16}) {
+      expect_speed_ups({.replies = replies, .right_share = right_share, .runs = 4}, 0.97);
+    }
   }
 }
 
@@ -201,11 +226,32 @@ TEST(Speculation, LookupsThatKeepFailingLoseLittle) {
 }
 
 TEST(Speculation, TheDepthFollowsAcceptanceAndLoad) {
-  expect_speed_ups({.tokens = 400, .lie_period = 5}, 1.2);
-  expect_speed_ups({.drafter = Drafter::kLongLookup, .lie_period = kNeverLies}, 1.2);
+  expect_speed_ups({.tokens = 400, .right_share = 0.8}, 1.2, /*least_in_q4_k=*/1.1);
+  expect_speed_ups({.drafter = Drafter::kLongLookup, .right_share = 1}, 1.2);
   EXPECT_GT(speed_up(models::qwen3_6_27b(), Device::kCuda,
-                     {.replies = 256, .tokens = 40, .lie_period = 5}),
+                     {.replies = 256, .tokens = 40, .right_share = 0.8}),
             0.97);
+}
+
+TEST(Speculation, AGainIsLentToOtherRepliesOnlyOnce) {
+  Policy policy = kWithHead;
+  policy.costs.model.row = 0.5;  // so that a draft among two replies costs half a token
+  SimulatedEngine engine(kLimits, policy, 1);
+  engine.set_right_share(1);
+  engine.add({.prompt = text(10), .max_tokens = 1000});
+  const SchedulerCounts& counts = engine.scheduler().counts();
+  while (counts.accepted_drafts < 100) engine.step();
+
+  engine.set_right_share(0);
+  const int64_t before = counts.drafts;
+  for (int i = 1; i <= 60; ++i) {
+    engine.add({.prompt = text(2, i), .max_tokens = 6});
+    do {
+      engine.step();
+    } while (engine.scheduler().running() > 1);
+  }
+  // What a reply may save pays for 24, and the allowances for about 30.
+  EXPECT_THAT(counts.drafts - before, testing::AllOf(testing::Gt(10), testing::Lt(60)));
 }
 
 // Pearson's statistic for two samples of equal size, in standard deviations above its mean.

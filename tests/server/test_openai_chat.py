@@ -70,12 +70,12 @@ def test_choices_differ_and_share_one_prompt(hybrid_server):
     assert reply.usage.completion_tokens == 36
 
 
-def test_logprobs_are_those_of_the_score_command(hybrid_server, run_score):
+def test_logprobs_are_those_of_the_score_command(scripted, run_score):
     fields = {"logprobs": True, "top_logprobs": 3, "prompt_logprobs": 0, "return_token_ids": True}
-    reply = chat(hybrid_server, "Hi", max_tokens=6, ignore_eos=True, **fields)
+    reply = chat(scripted, "Hi", max_tokens=6, ignore_eos=True, **fields)
     [choice] = reply.choices
     scored = run_score(
-        hybrid_server.folder, reply.prompt_token_ids + choice.token_ids, "--dtype", "float32"
+        scripted.folder, reply.prompt_token_ids + choice.token_ids, "--dtype", "float32"
     )
     of_prompt = [
         entries[str(token)]["logprob"]

@@ -185,11 +185,11 @@ def test_another_list_of_tools(client):
 
 @pytest.mark.parametrize("flags", [(), ("--no-speculative",)])
 def test_a_short_system_text_is_reused_to_its_last_token(start_server, flags):
-    hybrid_server = start_server("--served-model-name", "hybrid", *flags)
+    server = start_server("--served-model-name", "hybrid", *flags, scripted=True)
     text = prose(300, seed=2)
-    expected = len(hybrid_server.encode(f"<|im_start|>system\n{text}<|im_end|>\n"))
+    expected = len(server.encode(f"<|im_start|>system\n{text}<|im_end|>\n"))
     questions = ["What?", "Is it so?", "Name one."]
-    responses = [hybrid_server.chat([system(text), user(q)], max_tokens=4) for q in questions]
+    responses = [server.chat([system(text), user(q)], max_tokens=4) for q in questions]
     assert [cached_tokens(response) for response in responses] == [0, expected, expected]
 
 

@@ -60,12 +60,6 @@ Kernel find_kernel(std::string_view name) {
 // Above this many rows a launch costs little beside its kernel.
 constexpr int kMostGraphRows = 512;
 
-// 1, 2, ... 8, 12, 16, 24, 32, 48, 64, ...
-int next_bucket(int rows) {
-  if (rows < kCudaFewRows) return rows + 1;
-  return rows + static_cast<int>(std::bit_floor<unsigned>(rows)) / 2;
-}
-
 // A program's launches before the first that needs n-grams, and the rest. The host looks the
 // n-grams up while the first part runs.
 std::array<std::span<const Launch>, 2> parts_of(const Program& program) {
@@ -186,7 +180,7 @@ class CudaBackend final : public Backend {
     const int decoding = std::max(limits_.sequences * (1 + limits_.drafts), kCudaFewRows);
     const int most = std::min({decoding, limits_.rows, kMostGraphRows});
     for (int rows = 0; rows < most;) {
-      rows = std::min(next_bucket(rows), most);
+      rows = std::min(next_cuda_bucket(rows), most);
       const Program& program = schedule_.program_for(rows);
       for (Graph* graph = graphs_[rows].data(); const auto part : parts_of(program)) {
         if (part.empty()) continue;
@@ -198,7 +192,7 @@ class CudaBackend final : public Backend {
       const int most_drafting =
           std::min({most, program.max_rows, limits_.sequences, limits_.outputs});
       for (int drafting = 0; drafting < most_drafting;) {
-        drafting = std::min(next_bucket(drafting), most_drafting);
+        drafting = std::min(next_cuda_bucket(drafting), most_drafting);
         for (int passes = 1; passes <= schedule_.plan.draft_passes; ++passes) {
           for (const bool rare : {false, true}) {
             // With no rows of its own, a step has only its passes to launch.
