@@ -13,6 +13,7 @@ struct SchedulerCounts {
   int64_t cached_tokens = 0;  // among them
   int64_t reply_tokens = 0;
   int64_t preemptions = 0;
+  int64_t rests = 0;  // of one reply for one step
   int64_t draft_rounds = 0;
   int64_t drafts = 0;
   int64_t accepted_drafts = 0;

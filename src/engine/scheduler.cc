@@ -76,6 +76,7 @@ void Scheduler::add_replies(Batch& batch) {
 // They sit this step out, and take turns at it.
 void Scheduler::rest_replies(Batch& batch, int count) {
   if (count == 0) return;
+  counts_.rests += count;
   const auto replies = static_cast<int>(batch.shares.size());
   for (int i = 0; i < count; ++i) {
     next_to_rest_ = (next_to_rest_ + 1) % replies;

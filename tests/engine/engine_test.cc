@@ -34,7 +34,8 @@ TEST_P(EngineTraffic, GivesTheTokensOfLoneRunsInF32) {
   const ModelConfig& config = GetParam().config;
   Engine lone(schedule_for(config, DType::kF32, Device::kCpu, lone_limits()), nullptr);
   Coverage coverage;
-  for (uint32_t seed = 0; seed < 14 && !HasFailure(); ++seed) {
+  for (const uint32_t seed : traffic_seeds(14, 2)) {
+    if (HasFailure()) return;
     SCOPED_TRACE(seed);
     Engine engine(schedule_for(config, DType::kF32, Device::kCpu, tight_limits(seed)), nullptr,
                   tight_policy(seed, is_recurrent(lone.schedule().plan)),
@@ -79,7 +80,7 @@ void EngineTraffic::expect_logprobs_within_bf16_bound(Device device) {
   Coverage coverage;
   Errors in_traffic;
   Errors alone;
-  for (uint32_t seed = 0; seed < 6; ++seed) {
+  for (const uint32_t seed : traffic_seeds(6, 2)) {
     Engine engine(schedule_for(config, DType::kBF16, device, tight_limits(seed)), nullptr,
                   tight_policy(seed, is_recurrent(lone.schedule().plan)), 2);
     engine.backend().poison(true);

@@ -45,7 +45,8 @@ void expect_nothing_held(const Scheduler& scheduler, const Limits& limits) {
 
 TEST(Scheduler, AnyTrafficGivesTheTokensOfLoneRunsAndLeaksNothing) {
   Coverage coverage;
-  for (uint32_t seed = 0; seed < 280 && !HasFailure(); ++seed) {
+  for (const uint32_t seed : traffic_seeds(280, 48)) {
+    if (HasFailure()) return;
     SCOPED_TRACE(seed);
     const bool recurrent = seed % 8 < 6;
     SimulatedEngine engine(tight_limits(seed), tight_policy(seed, recurrent),

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
@@ -14,6 +15,10 @@ namespace {
 
 constexpr int kRequests = 14;
 constexpr int kLongestPrompt = 200;
+constexpr uint32_t kFirstCrowdedSeed = 1000;
+
+// How many requests are kept in the engine while more are to come.
+int crowd_of(uint32_t seed) { return seed >= kFirstCrowdedSeed ? 11 : 0; }
 
 class KnownDrafts : public DraftSource {
  public:
@@ -88,7 +93,7 @@ std::vector<int32_t> whole_text(const Played& played) {
 class Author {
  public:
   Author(uint32_t seed, int vocabulary, const EngineView& lone)
-      : random_(seed), vocabulary_(vocabulary), lone_(lone) {}
+      : random_(seed), in_crowd_(crowd_of(seed) > 0), vocabulary_(vocabulary), lone_(lone) {}
 
   int pick(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
   bool one_in(int count) { return pick(1, count) == 1; }
@@ -121,6 +126,7 @@ class Author {
   void choose_options(Request& request) {
     request.score = one_in(7);
     request.max_tokens = request.score && one_in(2) ? 0 : pick(1, one_in(2) ? 24 : 80);
+    if (in_crowd_ && request.max_tokens > 0) request.max_tokens += 30;
     request.end_tokens = tokens(pick(0, 4));
     if (one_in(2)) request.sampling = {.seed = random_(), .temperature = 0.8F, .top_k = 20};
     // Even a random head's drafts are then often right, since they share the noise.
@@ -133,7 +139,7 @@ class Author {
     if (one_in(4)) request.min_tokens = pick(0, request.max_tokens);
     if (one_in(4)) request.biases = {{pick(0, 9), 0.125F}, {pick(10, 19), -INFINITY}};
     if (one_in(4)) request.top_logprobs = pick(1, 3);
-    if (one_in(4)) request.priority = pick(-1, 1);
+    if (one_in(in_crowd_ ? 30 : 4)) request.priority = pick(-1, 1);
     const int length = static_cast<int>(request.prompt.size());
     for (int left = one_in(8) ? 12 : pick(0, 2); left > 0; --left) {
       request.fork_points.push_back(std::max(length - pick(0, one_in(2) ? 5 : length), 1));
@@ -161,6 +167,7 @@ class Author {
   }
 
   std::mt19937 random_;
+  bool in_crowd_;  // whose replies rest only if they last, and are equally urgent
   int vocabulary_;
   const EngineView& lone_;
 };
@@ -218,28 +225,40 @@ std::shared_ptr<DraftSource> drafts_from(std::vector<int32_t> sequence, int lie_
   return std::make_shared<KnownDrafts>(std::move(sequence), lie_period);
 }
 
+std::vector<uint32_t> traffic_seeds(uint32_t calm, uint32_t crowded) {
+  std::vector<uint32_t> seeds(calm + crowded);
+  std::iota(seeds.begin(), seeds.begin() + calm, 0);
+  std::iota(seeds.begin() + calm, seeds.end(), kFirstCrowdedSeed);
+  return seeds;
+}
+
 Limits tight_limits(uint32_t seed) {
   constexpr std::array kRows{100, 13, 256, 5, 64, 9, 1};
-  const int rows = kRows[seed % kRows.size()];
-  const int sequences = std::min(rows, 3 + static_cast<int>(seed % 3));
-  return {.rows = rows,
-          .sequences = sequences,
-          .outputs = std::min(rows, 12),
-          .drafts = seed % 4 == 0 ? kMaxShortRows - 1 : 3,
-          .context = kTrafficContext,
-          .pages = pages_for(kTrafficContext) + static_cast<int>(seed % 5 * (1 + seed % 3)),
-          .slots = sequences + 1 + static_cast<int>(seed % 11)};
+  const int crowd = crowd_of(seed);
+  const int rows = crowd > 0 ? 128 : kRows[seed % kRows.size()];
+  const int sequences = std::max(std::min(rows, 3 + static_cast<int>(seed % 3)), crowd);
+  return {
+      .rows = rows,
+      .sequences = sequences,
+      .outputs = std::min(rows, 12 + 3 * crowd),
+      .drafts = seed % 4 == 0 ? kMaxShortRows - 1 : 3,
+      .context = kTrafficContext,
+      .pages = pages_for(kTrafficContext) + static_cast<int>(seed % 5 * (1 + seed % 3)) + 2 * crowd,
+      .slots = sequences + 1 + static_cast<int>(seed % 11)};
 }
 
 Policy tight_policy(uint32_t seed, bool recurrent) {
   const auto one_in = [seed](int count) { return random_bits(seed, count) % count == 0; };
+  constexpr StepCosts kOfAGpu{
+      .model = {.fixed = 1, .many = 0.5, .products = 0.01, .device = Device::kCuda}};
   return {.recurrent = recurrent,
           .prefix_caching = !one_in(12),
           .saved_states = one_in(3) ? 2 : INT32_MAX,
           .extra_pages = one_in(6) ? 1 : INT32_MAX,
           .rows_beside_replies = one_in(4) ? 20 : INT32_MAX,
           .draft_passes = recurrent && !one_in(5) ? 3 : 0,
-          .lookup_match = one_in(2) ? 1 : 0};
+          .lookup_match = one_in(2) ? 1 : 0,
+          .costs = crowd_of(seed) > 0 ? kOfAGpu : StepCosts{}};
 }
 
 Limits lone_limits() {
@@ -251,6 +270,8 @@ Limits lone_limits() {
 
 std::vector<Played> play_traffic(uint32_t seed, int vocabulary, const EngineView& engine,
                                  const EngineView& lone) {
+  const int crowd = crowd_of(seed);
+  const int requests = kRequests + 2 * crowd;
   Author author(seed, vocabulary, lone);
   std::vector<Played> sent;  // by id
   Outcomes outcomes;
@@ -259,11 +280,12 @@ std::vector<Played> play_traffic(uint32_t seed, int vocabulary, const EngineView
     EXPECT_EQ(engine.add(played.request), std::ssize(sent));
     sent.push_back(std::move(played));
   };
-  while (sent.size() < kRequests || !engine.scheduler.idle()) {
+  while (std::ssize(sent) < requests || !engine.scheduler.idle()) {
     const auto last = std::ssize(sent) - 1;
     const bool turn_due =
         last < 0 || sent.back().cancelled || outcomes[last].finish != Finish::kNotYet;
-    if (sent.size() < kRequests && (turn_due || author.one_in(12))) {
+    const bool too_few = engine.scheduler.running() + engine.scheduler.waiting() < crowd;
+    if (std::ssize(sent) < requests && (turn_due || too_few || author.one_in(12))) {
       if (last < 0 || author.one_in(4)) {
         send(author.single());
       } else {
@@ -313,6 +335,7 @@ void expect_tokens_of_lone_runs(const std::vector<Played>& all) {
 void Coverage::add(const SchedulerCounts& counts) {
   total_.cached_tokens += counts.cached_tokens;
   total_.preemptions += counts.preemptions;
+  total_.rests += counts.rests;
   total_.drafts += counts.drafts;
   total_.accepted_drafts += counts.accepted_drafts;
 }
@@ -320,6 +343,7 @@ void Coverage::add(const SchedulerCounts& counts) {
 void Coverage::expect_every_path() const {
   EXPECT_GT(total_.cached_tokens, 0);
   EXPECT_GT(total_.preemptions, 0);
+  EXPECT_GT(total_.rests, 0);
   EXPECT_GT(total_.accepted_drafts, 0);
   EXPECT_GT(total_.drafts, total_.accepted_drafts);
 }

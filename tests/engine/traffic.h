@@ -58,9 +58,12 @@ std::shared_ptr<TokenFilter> make_test_filter(int free, int fails_at = -1);
 
 inline constexpr int kTrafficContext = 256;
 
+// So many seeds of each kind. A crowd runs at a GPU's costs, so its replies rest.
+std::vector<uint32_t> traffic_seeds(uint32_t calm, uint32_t crowded);
+
 // Of a few rows or many, and with so few pages that they run out.
 Limits tight_limits(uint32_t seed);
-// A cache with little room, or now and then none.
+// A cache with little room, or now and then none. Drafts are free, but for a crowd.
 Policy tight_policy(uint32_t seed, bool recurrent);
 // Enough for any one request in a single step.
 Limits lone_limits();
