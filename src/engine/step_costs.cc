@@ -1,6 +1,7 @@
 #include "engine/step_costs.h"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 #include "plan/cuda_kernels.h"
@@ -141,8 +142,8 @@ double StepCosts::waiting(int replies) const {
 
 int StepCosts::quickest_batch(int replies, int context) const {
   if (model.device != Device::kCuda || replies <= kCudaFewRows) return replies;
-  int fewer = kCudaFewRows;
-  while (next_cuda_bucket(fewer) <= replies) fewer = next_cuda_bucket(fewer);
+  // Only the falls past powers of two have been measured.
+  const auto fewer = static_cast<int>(std::bit_floor<unsigned>(replies));
   const auto rate = [&](int count) { return count / model.seconds(count, count, context); };
   constexpr double kClearGain = 1.05;  // beyond the error of these estimates
   return rate(fewer) > kClearGain * rate(replies) ? fewer : replies;

@@ -36,7 +36,7 @@ struct StepCosts {
 
   double waiting(int replies) const;
   // How many of so many replies make the most tokens a second, without drafts. A GPU runs a step as
-  // one of a few sizes, so a few replies past one can cost more than they add.
+  // one of a few sizes, so a few replies past a power of two can cost more than they add.
   int quickest_batch(int replies, int context) const;
 };
 
