@@ -68,9 +68,29 @@ void Scheduler::add_replies(Batch& batch) {
                         running_.front()->request.priority == running_.back()->request.priority;
   const int plain_replies =
       may_rest ? policy_.costs.quickest_batch(replies, batch.context()) : replies;
+  // Drafts get only what the prompts leave, or they could keep one waiting until the replies end.
+  const auto [rows, outputs] = room_for_prompts(batch);
+  batch.rows_left -= rows;
+  batch.outputs_left -= outputs;
   plan_drafts(batch, plain_replies);
+  batch.rows_left += rows;
+  batch.outputs_left += outputs;
   if (std::ranges::none_of(batch.shares, &Share::drafts))
     rest_replies(batch, replies - plain_replies);
+}
+
+// The most rows and outputs that they can take beside the batch's replies.
+std::pair<int, int> Scheduler::room_for_prompts(const Batch& batch) const {
+  const int most_rows = std::min(batch.rows_left, rows_beside_replies());
+  int rows = 0;
+  int outputs = 0;
+  for (const Job* job : running_) {
+    if (job->replying()) continue;
+    const int ready = std::min(job->rows_ready(), most_rows);
+    rows = std::min(rows + ready, most_rows);
+    outputs = std::min(outputs + (job->scoring() ? ready : std::min(ready, 1)), rows);
+  }
+  return {rows, std::min(outputs, batch.outputs_left)};
 }
 
 // They sit this step out, and take turns at it.

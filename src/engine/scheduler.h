@@ -110,6 +110,7 @@ class Scheduler {
 
   // What a step holds.
   void add_replies(Batch& batch);
+  std::pair<int, int> room_for_prompts(const Batch& batch) const;
   void rest_replies(Batch& batch, int count);
   int rows_beside_replies() const;
   void add_prompts(Batch& batch);

@@ -115,6 +115,34 @@ TEST(Speculation, RareTokensAreDraftedWhileTheTextHasThem) {
   EXPECT_FALSE(engine.steps().back().drafts_rare_tokens);
 }
 
+TEST(Speculation, DraftsKeepNoPromptWaiting) {
+  const auto steps_to_end = [](const Limits& limits, const Request& newcomer, int draft_passes) {
+    SimulatedEngine engine(limits, {.recurrent = true, .draft_passes = draft_passes}, 2);
+    engine.set_right_share(1);
+    for (int i = 0; i < 3; ++i) engine.add({.prompt = text(2, i), .max_tokens = 900});
+    for (int i = 0; i < 10; ++i) engine.step();
+    EXPECT_EQ(engine.steps().back().targets.size(), draft_passes > 0 ? limits.outputs : 3);
+    engine.add(Request(newcomer));
+    int steps = 0;
+    do {
+      engine.step();
+      ++steps;
+    } while (engine.scheduler().running() > 3);
+    return steps;
+  };
+  // Drafts could take all the outputs, and in the narrower steps all the rows too.
+  for (const int rows : {8, 64}) {
+    Limits limits = kLimits;
+    limits.rows = rows;
+    limits.outputs = 8;
+    for (const bool score : {false, true}) {
+      const Request newcomer{.prompt = text(40, 7), .max_tokens = 1, .score = score};
+      EXPECT_EQ(steps_to_end(limits, newcomer, 3), steps_to_end(limits, newcomer, 0))
+          << rows << " rows" << (score ? ", scored" : "");
+    }
+  }
+}
+
 enum class Drafter : uint8_t {
   kHead,
   kLookup,      // of single tokens, which in random text match often and say nothing
