@@ -63,7 +63,10 @@ class Estimator {
   void multiply(const Weight& matrix, int times) {
     const bool narrow = on_cpu() ? matrix.quantised() && !is_fp8(matrix.format) : matrix.fp8_input;
     const double flops = 2.0 * times * matrix.rows * matrix.columns;
-    pass_.products += flops / (narrow ? rates_.narrow_flops : rates_.float_flops);
+    const double seconds = flops / (narrow ? rates_.narrow_flops : rates_.float_flops);
+    pass_.products += seconds;
+    constexpr int kLargeColumns = 4096;
+    if (!on_cpu() && matrix.columns >= kLargeColumns) pass_.large_products += seconds;
     pass_.few_row += flops * rates_.few_row_seconds;
   }
 
@@ -127,11 +130,13 @@ double StepCosts::Pass::seconds(int sequences, int rows, int context) const {
   const double drafts = static_cast<double>(rows - sequences) / std::max(sequences, 1);
   int multiplied = device == Device::kCuda ? 1 : rows;
   while (multiplied < rows) multiplied = next_cuda_bucket(multiplied);
+  const int padding = rows > kCudaTileRows ? round_up(multiplied, kCudaTileRows) - multiplied : 0;
   const double beyond_one =
       several + (std::min(rows, kCudaFewRows) - 1) * few_row + (rows > kCudaFewRows ? many : 0);
   return fixed + (rows > 1 ? beyond_one : 0) +
          sequences * (state * (1 + state_traffic(device, drafts).writes) + context * cached_token) +
-         multiplied * products + rows * (row + context * attended_token) +
+         multiplied * products + padding * large_products +
+         rows * (row + context * attended_token) +
          all_experts * evenly_routed_experts(experts, chosen, rows) / experts;
 }
 
@@ -142,9 +147,11 @@ double StepCosts::waiting(int replies) const {
 
 int StepCosts::quickest_batch(int replies, int context) const {
   if (model.device != Device::kCuda || replies <= kCudaFewRows) return replies;
-  // Only the falls past powers of two have been measured.
-  const auto fewer = static_cast<int>(std::bit_floor<unsigned>(replies));
   const auto rate = [&](int count) { return count / model.seconds(count, count, context); };
+  // The sizes are the powers of two, and those halfway between.
+  int fewer = static_cast<int>(std::bit_floor<unsigned>(replies));
+  if (const int next = next_cuda_bucket(fewer); next < replies && rate(next) > rate(fewer))
+    fewer = next;
   constexpr double kClearGain = 1.05;  // beyond the error of these estimates
   return rate(fewer) > kClearGain * rate(replies) ? fewer : replies;
 }

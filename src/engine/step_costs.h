@@ -15,7 +15,8 @@ struct StepCosts {
     double many = 0;            // and its other kernels
     double state = 0;           // to read or to write a sequence's
     double products = 0;        // of a row
-    double row = 0;             // the rest of it
+    double large_products = 0;  // those of them that fill a GPU, and so take whole tiles' time
+    double row = 0;             // the rest of a row
     double cached_token = 0;    // of a sequence
     double attended_token = 0;  // of a row
     double all_experts = 0;
@@ -36,7 +37,7 @@ struct StepCosts {
 
   double waiting(int replies) const;
   // How many of so many replies make the most tokens a second, without drafts. A GPU runs a step as
-  // one of a few sizes, so a few replies past a power of two can cost more than they add.
+  // one of a few sizes, so a few replies past one of them can cost more than they add.
   int quickest_batch(int replies, int context) const;
 };
 

@@ -251,6 +251,20 @@ TEST_F(OneReplyTooMany, TheyRestUnlessDraftsPay) {
   EXPECT_LT(run(/*draft_passes=*/3, /*right_share=*/1)[8], kTokens / 2);
 }
 
+TEST(StepCosts, RepliesRestDownToTheQuickestSizeOfStep) {
+  const StepCosts narrow{.model = {.fixed = 1, .products = 0.1, .device = Device::kCuda}};
+  EXPECT_EQ(narrow.quickest_batch(65, 0), 64);
+  EXPECT_EQ(narrow.quickest_batch(97, 0), 96);
+  EXPECT_EQ(narrow.quickest_batch(126, 0), 126);
+  EXPECT_EQ(narrow.quickest_batch(192, 0), 192);
+
+  StepCosts wide = narrow;
+  wide.model.large_products = wide.model.products;
+  EXPECT_EQ(wide.quickest_batch(192, 0), 128);
+  EXPECT_EQ(wide.quickest_batch(200, 0), 128);
+  EXPECT_EQ(wide.quickest_batch(250, 0), 250);
+}
+
 TEST(Scheduler, ScoresAPromptAndThenReplies) {
   SimulatedEngine engine(kLimits, kHybrid, 2);
   const std::vector<int32_t> prompt = text(40);
