@@ -45,9 +45,12 @@ StepShape requested_shape(const InspectArguments& arguments) {
 // Makes a round of the step: each sequence that decodes checks drafts, and proposes the next ones.
 void add_drafts(StepShape& shape, int drafts, const Plan& plan) {
   if (drafts == 0) return;
-  if (drafts > plan.max_drafts || shape.short_rows != shape.short_sequences) {
-    fail("--drafts takes up to {} here, and no --tokens from 2 to {}", plan.max_drafts,
-         kMaxShortRows);
+  if (plan.max_drafts == 0) fail("--drafts needs speculation; leave out --no-speculative");
+  if (drafts > plan.max_drafts)
+    fail("--drafts takes up to {} here; lower it, or raise num_speculative_tokens",
+         plan.max_drafts);
+  if (shape.short_rows != shape.short_sequences) {
+    fail("--drafts takes no --tokens from 2 to {}; leave out one of them", kMaxShortRows);
   }
   shape.short_rows += drafts * shape.short_sequences;
   shape.outputs += drafts * shape.short_sequences;

@@ -281,6 +281,10 @@ Schedule prepare_schedule(const ModelConfig& config, const TensorSource* tensors
     const std::optional<DeviceInfo> info = probe_device(device);
     if (!info)
       fail("no usable GPU was found, or this build has no CUDA back end; use --device cpu");
+    const Speculation& speculation = options.speculation;
+    if (speculation.expects_head && speculation.head_drafts > 0 && plan.draft_passes == 0) {
+      fmt::print(stderr, "notice: there is no MTP head, so drafts come from prompt lookup alone\n");
+    }
     return fit_schedule(plan, config.context, device, options,
                         usable_bytes(device, info->free_bytes, options), info->hopper);
   } catch (const Error& error) {
@@ -340,9 +344,6 @@ std::vector<std::string> describe_cuts(const Schedule& schedule, int model_conte
   note("the prefix cache's saved states (--max-saved-states) are cut", got.slots - got.sequences,
        wanted.slots - wanted.sequences);
   note("the rows of a step (--max-num-batched-tokens) are cut", got.rows, wanted.rows);
-  if (options.speculation.expects_head && schedule.plan.draft_passes == 0) {
-    cuts.emplace_back("there is no MTP head to use, so drafts come from prompt lookup alone");
-  }
   return cuts;
 }
 

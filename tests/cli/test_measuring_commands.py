@@ -87,6 +87,18 @@ def test_inspect_refuses_a_step_past_the_context(strait, lone_config):
     assert "context of 1024" in strait.error("inspect", lone_config, "--context", 1024)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--no-speculative"], "needs speculation"),
+        (["--speculative-config", '{"num_speculative_tokens": 2}'], "up to 2"),
+        (["--tokens", "4"], "no --tokens from 2 to 8"),
+    ],
+)
+def test_inspect_says_why_it_has_no_round(strait, lone_config, options, cause):
+    assert cause in strait.error("inspect", lone_config, "--drafts", "3", *options)
+
+
 BENCH = ["--load-format", "dummy", "--output-len", 8, "--repeats", 1, "--threads", 1]
 
 
