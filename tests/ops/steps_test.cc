@@ -308,6 +308,18 @@ TEST_P(LongContext, MatchesTheReference) {
   run.expect_same_when_replayed();
 }
 
+using CrowdedAttention = DeviceTest;
+
+// The sequences' key heads outnumber a GPU's multiprocessors, and the long context is still split.
+TEST_P(CrowdedAttention, MatchesTheReference) {
+  CheckedRun run(record(0), device(), limits(0));
+  run.step({{.rows = 400}});
+  run.step({{.slot = 1, .rows = 130}, {.slot = 2, .rows = 63}});
+  run.step(in_slots(40, {}));
+  run.step(in_slots(40, {.rows = 3}));
+  run.expect_same_when_replayed();
+}
+
 // Widens the first GDN's decay gates, so that most rows forget nothing and some forget all. Gives
 // the gates' value.
 ValueId make_decays_abrupt(Plan& plan) {
@@ -379,6 +391,10 @@ INSTANTIATE_TEST_SUITE_P(Caches, RandomSteps,
                          case_name);
 INSTANTIATE_TEST_SUITE_P(, LongContext,
                          testing::ValuesIn(cases({test_models::narrow()}, InstructionSets::kBest)),
+                         case_name);
+INSTANTIATE_TEST_SUITE_P(, CrowdedAttention,
+                         testing::ValuesIn(cases(test_models::with_four_key_heads(),
+                                                 InstructionSets::kBest)),
                          case_name);
 INSTANTIATE_TEST_SUITE_P(Sparse, RandomSteps,
                          testing::ValuesIn(cases(test_models::flash_variants(),

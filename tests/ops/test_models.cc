@@ -506,6 +506,13 @@ std::vector<TestModel> other_caches() {
           on_cpu_only(with_other_caches("odd_fp8_kv_interleaved", odd_config()))};
 }
 
+std::vector<TestModel> with_four_key_heads() {
+  ModelConfig config = with_heads(narrow_config(), 8, 4, 1, 2);
+  config.layers = {config.layers.back()};
+  return {on_gpu_only(from_config("bf16_cache", config)),
+          on_gpu_only(with_other_caches("fp8_cache", config))};
+}
+
 std::vector<TestModel> with_draft_heads() {
   using enum Format;
   ModelConfig wordy = tiny_config();

@@ -48,6 +48,9 @@ std::vector<TestModel> flash_formats();
 // Interleaved value heads and an FP8 cache, as variants of tiny(), narrow() and odd().
 std::vector<TestModel> other_caches();
 
+// GPU models with the released attention's four key heads, and a bf16 or an FP8 cache.
+std::vector<TestModel> with_four_key_heads();
+
 // With an MTP head that has a pass for each draft: small models, quantised ones and released
 // widths.
 std::vector<TestModel> with_draft_heads();

@@ -511,13 +511,15 @@ void attend(const Call& call) {
   const int warpgroups = a.of_chunks && !a.blocks && room >= 6 ? 2 : 1;
   const int blocks_a_unit = a.cache.heads * ceil_div(a.most_rows * a.group, 64 * warpgroups);
   // Most short sequences have few rows, and so only a block for each key head.
-  a.places = std::min(call.gpu.multiprocessors / (a.of_chunks ? blocks_a_unit : a.cache.heads),
-                      kSplitRowsOfAStep / a.most_rows);
+  const int wave = call.gpu.multiprocessors / (a.of_chunks ? blocks_a_unit : a.cache.heads);
+  // With more of them than that, two blocks share a multiprocessor and hide each other's start.
+  const int sharing = !a.of_chunks && !a.blocks && a.units > wave ? 2 : 1;
+  a.places = std::min(sharing * wave, kSplitRowsOfAStep / a.most_rows);
   const bool fills_the_card = a.units >= (a.of_chunks || a.blocks ? a.places : kMostSplitSequences);
   if (fills_the_card || a.places < 1) a.places = 1;
   // With many sparse rows two blocks share a multiprocessor, and one multiplies while the other
   // gathers.
-  a.stages = a.blocks && fills_the_card ? 1 : std::clamp((room - warpgroups) / 2, 1, 3);
+  a.stages = a.blocks && fills_the_card ? 1 : std::clamp((room / sharing - warpgroups) / 2, 1, 3);
   call.start(a.blocks ? kernel_for<true>(panels) : kernel_for<false>(panels),
              dim3(blocks_a_unit, a.units + a.places - 1), warpgroups * kWarpgroup,
              (warpgroups + 2 * a.stages) * panels * kPanelBytes + places_bytes, a);
