@@ -147,7 +147,11 @@ double StepCosts::waiting(int replies) const {
 
 int StepCosts::quickest_batch(int replies, int context) const {
   if (model.device != Device::kCuda || replies <= kCudaFewRows) return replies;
-  const auto rate = [&](int count) { return count / model.seconds(count, count, context); };
+  // The head's cache is left out, so that replies rest just where they would without speculation.
+  const auto rate = [&](int count) {
+    return count /
+           (model.seconds(count, count, context) - head_cache.seconds(count, count, context));
+  };
   // The sizes are the powers of two, and those halfway between.
   int fewer = static_cast<int>(std::bit_floor<unsigned>(replies));
   if (const int next = next_cuda_bucket(fewer); next < replies && rate(next) > rate(fewer))
@@ -161,14 +165,16 @@ StepCosts estimate_costs(const Schedule& schedule) {
   const std::span<const Launch> launches = schedule.programs.front().launches;
   // The last pass is a whole one; the first starts from what the step has made.
   const int last = std::max(schedule.plan.draft_passes - 1, 0);
-  StepCosts costs{estimator.pass(launches, kNoPass), estimator.pass(launches, last),
-                  estimator.pass(launches, last, /*with_rare_tokens=*/true), estimator.wait()};
-
   const auto sampler = std::ranges::find_if(
       launches, [](const Launch& launch) { return launch.find<op::Sample>() != nullptr; });
+  StepCosts costs{
+      .model = estimator.pass(launches, kNoPass),
+      .head_cache = estimator.pass({sampler + 1, launches.end()}, kNoPass),
+      .draft = estimator.pass(launches, last),
+      .draft_with_rare_tokens = estimator.pass(launches, last, /*with_rare_tokens=*/true),
+      .wait = estimator.wait()};
   constexpr int kFew = 2;
-  costs.upkeep = estimator.pass({sampler + 1, launches.end()}, kNoPass).seconds(kFew, kFew, 0) /
-                 costs.model.seconds(kFew, kFew, 0);
+  costs.upkeep = costs.head_cache.seconds(kFew, kFew, 0) / costs.model.seconds(kFew, kFew, 0);
   return costs;
 }
 

@@ -30,10 +30,11 @@ struct StepCosts {
 
   // As these stand, drafts are free, and a step checks as many as it has room for.
   Pass model{.fixed = 1};
+  Pass head_cache;  // the part of `model` that only fills the draft head's cache
   Pass draft;
   Pass draft_with_rare_tokens;
   double wait = 0;    // for a step's result, in place of working ahead
-  double upkeep = 0;  // the share of a small step that only fills the draft head's cache
+  double upkeep = 0;  // `head_cache`, as a share of a small step
 
   double waiting(int replies) const;
   // How many of so many replies make the most tokens a second, without drafts. A GPU runs a step as

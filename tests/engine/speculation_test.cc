@@ -237,6 +237,29 @@ TEST(Speculation, AHeadThatKeepsFailingLosesLittle) {
   expect_a_loss_under_three_percent(Drafter::kHead);
 }
 
+// Else a batch would lose what resting gains, on top of its budget.
+TEST(Speculation, RepliesRestJustWhereTheyWouldWithoutAHead) {
+  for (const ModelConfig& config :
+       {in_q4_k(models::qwen3_6_35b_a3b()), models::qwen3_6_27b(), models::qwen3_5_0_8b()}) {
+    const auto costs_with = [&](int drafts, const EngineOptions& options) {
+      const Plan plan =
+          record_model(config, nullptr, DType::kBF16, drafts, {}, options.speculation.head_drafts);
+      return estimate_costs(fit_schedule(plan, config.context, Device::kCuda, options));
+    };
+    const StepCosts plain = costs_with(0, {.max_model_len = 512});
+    const StepCosts with_head =
+        costs_with(kMaxDrafts, {.max_model_len = 512, .speculation = kDefaultSpeculation});
+    ASSERT_GT(with_head.upkeep, 0);
+    for (int replies = 1; replies <= 256; ++replies) {
+      for (int context = 0; context <= 512; context += 16) {
+        ASSERT_EQ(with_head.quickest_batch(replies, context),
+                  plain.quickest_batch(replies, context))
+            << replies << " replies of " << context << " tokens, " << config.hidden_size << " wide";
+      }
+    }
+  }
+}
+
 // Around here drafts break even, for one model and load or another. In a batch the time is that of
 // the unluckiest reply, so it takes several runs to tell.
 TEST(Speculation, AMiddlingHeadLosesLittle) {
