@@ -320,6 +320,16 @@ TEST_P(CrowdedAttention, MatchesTheReference) {
   run.expect_same_when_replayed();
 }
 
+// With fewer of them a block has three stages, and here enough pages to go round those.
+TEST_P(CrowdedAttention, OfLongForksMatchesTheReference) {
+  CheckedRun run(record(0), device(), limits(0));
+  run.step({{.rows = 400}});
+  for (int slot = 1; slot < 20; ++slot) run.script().fork(0, 0, slot);
+  run.step(in_slots(20, {}));
+  run.step(in_slots(10, {.rows = 3}));
+  run.expect_same_when_replayed();
+}
+
 // Widens the first GDN's decay gates, so that most rows forget nothing and some forget all. Gives
 // the gates' value.
 ValueId make_decays_abrupt(Plan& plan) {

@@ -254,7 +254,7 @@ TestModel sparse_in_mixed_formats() {
 TestModel fp8_beside_bf16() {
   return on_gpu_only(w8a8({"beside_bf16", [](DType dtype, int max_drafts) {
                              const ModelConfig config = one_layer(
-                                 with_heads(shrink(models::qwen3_6_27b(), 256, 128), 2, 1, 32, 64));
+                                 with_heads(shrink(models::qwen3_6_27b(), 256, 128), 2, 1, 48, 96));
                              FakeCheckpoint checkpoint(config);
                              for (const char* part : {"in_proj_qkv", "in_proj_z"})
                                checkpoint.set_dtype(part, DType::kF16);
@@ -474,7 +474,8 @@ std::vector<TestModel> wide_fp8() {
     return on_gpu_only(
         w8a8(quantised(std::move(name), one_layer(with_few_heads(config)), Format::kFp8Block)));
   };
-  // A step of few rows leaves the last four of 136 tiles to clusters.
+  // A step of few rows gives 4 of the third's 136 tiles, and 13 of the last's 145, a launch of
+  // their own.
   return {model("gated", 256, 35 * 128), model("plain", 33 * 128, 128),
           model("27b_ffn", 512, 17408), fp8_beside_bf16()};
 }

@@ -73,9 +73,10 @@ STRAIT_DEVICE void let_next_start() {
 #endif
 }
 
-// Every kernel calls this before it reads its predecessor's results or writes anything. The next
-// kernel may start then, or sooner by Call::may_let_next_start_early(). Before the call a kernel
-// may read weights, the step's tables and the cache of earlier steps.
+// Every kernel calls this before it reads its predecessor's results or writes anything, but see
+// direct::Arguments::beside_previous. The next kernel may start then, or sooner by
+// Call::may_let_next_start_early(). Before the call a kernel may read weights, the step's tables
+// and the cache of earlier steps.
 STRAIT_DEVICE void await_previous() {
   wait_for_previous();
   let_next_start();

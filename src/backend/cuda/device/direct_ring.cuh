@@ -32,6 +32,12 @@ STRAIT_DEVICE void open_barriers(int warp) {
   if (warp < Ring::kMostStages && lane_id() == 0) memory().landed[warp].open(2);
 }
 
+// Nothing may let the next kernel start before this; see Arguments::beside_previous.
+STRAIT_DEVICE void await_input(const Arguments& a) {
+  if (!a.beside_previous) wait_for_previous();
+  let_next_start();
+}
+
 // The barrier counts the gatherers' copies once they have landed, so wgmma reads them with no
 // fence, as it does in FlashAttention-3's paged loop.
 STRAIT_DEVICE Shared await_stage(const Turn& turn) {
@@ -146,7 +152,7 @@ STRAIT_DEVICE void gather_inputs(const Arguments& a, int thread) {
     const float* scales[] = {p.x_scales[own[0]], p.x_scales[own[1]]};
     const bool scaled = pinned(static_cast<bool>(p.x_scales));
     look_ahead();
-    if (turn.lap() == 0 && turn.offset() == 0) await_previous();
+    if (turn.lap() == 0 && turn.offset() == 0) await_input(a);
     if (a.relay_ratio > 0 && tile.product == a.count - 1) await_relayed(a, tile);
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; ++chunk, turn.advance()) {

@@ -18,7 +18,14 @@ struct KvPages {
     return {call.bytes(cache), heads, head_size, fp8, fp8 ? scales : op::KvScales{}};
   }
 
-  STRAIT_DEVICE int token_bytes() const {
+  // So many pages, with a row for each key and each value.
+  WeightView as_matrix(int count) const {
+    return {.data = pages.data,
+            .padded_rows = count * 2 * heads * kPageTokens,
+            .row_bytes = token_bytes()};
+  }
+
+  STRAIT_PORTABLE int token_bytes() const {
     return fp8 ? head_size : head_size * static_cast<int>(sizeof(Act));
   }
   STRAIT_DEVICE std::byte* keys(int page, int head) const {

@@ -4,17 +4,19 @@
 // warpgroup has one row, and gathers the tokens that it chose into tiles of a page's size.
 #include <numbers>
 
-#include "backend/cuda/device/bit_tricks.cuh"
 #include "backend/cuda/device/context_splits.cuh"
-#include "backend/cuda/device/hopper.cuh"
-#include "backend/cuda/device/kv_pages.cuh"
+#include "backend/cuda/device/kv_tiles.cuh"
 #include "backend/cuda/device/narrow.cuh"
 #include "backend/cuda/kernels/kernels.h"
 
 namespace strait::cuda {
 namespace {
 
-static_assert(kPageTokens == 64, "a page is one panel high");
+constexpr int kMostStages = 3;
+
+// How keys and values reach shared memory: the block's threads copy pages or chosen blocks, or
+// Hopper's copy engine brings pages.
+enum class Source : uint8_t { kPages, kBlocks, kEngine };
 
 struct Arguments : ContextSplits {
   Rows<Act> q;
@@ -26,7 +28,8 @@ struct Arguments : ContextSplits {
   Rows<float> partials;
   int most_rows;  // of a unit
   int stages;
-  bool early;  // for the merge; see Call::may_let_next_start_early()
+  bool early;             // for the merge; see Call::may_let_next_start_early()
+  CUtensorMap cache_map;  // for Source::kEngine; see KvPages::as_matrix()
 
   // A head's weighted sum of values, then its largest score and its sum of weights.
   STRAIT_DEVICE float* partial(int slot, int row_of_unit, int head) const {
@@ -95,34 +98,6 @@ struct Softmax {
   }
 };
 
-// A thread's 16-byte runs of a page's keys or values in FP8, which become two pieces each:
-// visit(token, first element, offset of the first piece in the tile).
-template <int kPanels, class Visit>
-STRAIT_DEVICE void for_each_fp8_run(Visit visit) {
-  constexpr int kRuns = 4 * kPanels;
-  const int run = threadIdx.x % kRuns;
-#pragma unroll 4
-  for (int token = threadIdx.x / kRuns; token < kPageTokens; token += blockDim.x / kRuns) {
-    visit(token, 16 * run, panel_piece(run / 4 * kPanelBytes, token, run % 4 * 2));
-  }
-}
-
-// What lies past `tokens` may be anything, and even a weight of 0 would let a NaN through.
-// token_at(i) is asked only for tokens that exist.
-template <int kPanels, class TokenAt>
-STRAIT_DEVICE void fetch_tile(const KvPages& cache, Shared tile, int tokens, TokenAt token_at) {
-  const int size = cache.head_size;
-  if (!cache.fp8) {
-    return fetch_panels<kPanels>(tile, tokens, size, threadIdx.x, blockDim.x, [&](int token) {
-      return reinterpret_cast<const Act*>(token_at(token));
-    });
-  }
-  for_each_fp8_run<kPanels>([&](int token, int first, int offset) {
-    copy_async(tile + offset, token_at(token < tokens ? token : 0) + first,
-               token < tokens && first < size);
-  });
-}
-
 // For the blocks of a row's tiles from `first_tile` on, where each starts among the tokens of all
 // pages. The open block comes last.
 STRAIT_DEVICE void find_places(const Arguments& a, int row, int position, const int32_t* pages,
@@ -136,19 +111,6 @@ STRAIT_DEVICE void find_places(const Arguments& a, int row, int position, const 
     places[i - first] = pages[start / kPageTokens] * kPageTokens + start % kPageTokens;
   }
   __syncthreads();
-}
-
-template <int kPanels>
-STRAIT_DEVICE void widen_in_place(std::byte* tile) {
-  for_each_fp8_run<kPanels>([&](int, int, int offset) {
-    const auto widen = [](uint32_t first, uint32_t second) {
-      return uint4{widen_fp8(first, kLowBytes), widen_fp8(first, kHighBytes),
-                   widen_fp8(second, kLowBytes), widen_fp8(second, kHighBytes)};
-    };
-    const uint4 codes = *reinterpret_cast<const uint4*>(tile + offset);
-    *reinterpret_cast<uint4*>(tile + offset) = widen(codes.x, codes.y);
-    *reinterpret_cast<uint4*>(tile + (offset ^ 16)) = widen(codes.z, codes.w);
-  });
 }
 
 // A warpgroup's queries.
@@ -222,10 +184,11 @@ STRAIT_DEVICE void write_results(const Arguments& a, const Queries& queries, std
 }
 
 // The grid is (key heads x blocks of queries; splits).
-template <int kPanels, bool kSparse>
+template <int kPanels, Source kSource>
 __global__ void __launch_bounds__(2 * kWarpgroup, 1)
     attend_kernel(const __grid_constant__ Arguments a) {
   constexpr int kTileBytes = kPanels * kPanelBytes;
+  constexpr bool kSparse = kSource == Source::kBlocks;
   const Split split = a.of_block(blockIdx.y);
   const Unit unit = a.unit(split.unit);
   const int block_query = blockIdx.x / a.cache.heads * (blockDim.x / 2);
@@ -246,6 +209,11 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   // The choice of blocks is two kernels old.
   if constexpr (kSparse)
     find_places(a, unit.first_row, unit.position, page_table, first_page, pages, places);
+  auto* landed = reinterpret_cast<Barrier*>(places);
+  if constexpr (kSource == Source::kEngine) {
+    if (threadIdx.x < kMostStages) landed[threadIdx.x].open(1);
+    publish();
+  }
 
   // An item has one page's keys and the values of the page before, so that their products can run
   // while the softmax does.
@@ -259,16 +227,27 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
       const int index = item - part;
       if (index < 0 || index >= pages) continue;
       const int head = part * a.cache.heads + key_head;
-      fetch_tile<kPanels>(
-          a.cache, shared_address(kv_tiles) + (2 * stage + part) * kTileBytes,
-          end - (first_page + index) * kPageTokens, [&](int token) {
-            if constexpr (!kSparse)
-              return a.cache.keys(page_ids[1 - part], head) + token * a.cache.token_bytes();
-            const unsigned place = places[(index * kPageTokens + token) >> a.block_shift] +
-                                   (token & ((1 << a.block_shift) - 1));
-            return a.cache.keys(place / kPageTokens, head) +
-                   place % kPageTokens * a.cache.token_bytes();
-          });
+      const Shared tile = shared_address(kv_tiles) + (2 * stage + part) * kTileBytes;
+      if constexpr (kSource == Source::kEngine) {
+#ifdef STRAIT_HOPPER
+        if (warp > 0 || !elect_lane()) continue;
+        // An item's last tile brings its one arrival.
+        part == 0 && item > 0 ? landed[stage].expect(kTileBytes)
+                              : landed[stage].arrive_expecting(kTileBytes);
+        copy_box(tile, a.cache_map, (2 * a.cache.heads * page_ids[1 - part] + head) * kPageTokens,
+                 0, a.of_chunks ? kReadAgain : kReadOnce, landed[stage]);
+#endif
+      } else {
+        fetch_tile<kPanels>(
+            a.cache, tile, end - (first_page + index) * kPageTokens, [&](int token) {
+              if constexpr (!kSparse)
+                return a.cache.keys(page_ids[1 - part], head) + token * a.cache.token_bytes();
+              const unsigned place = places[(index * kPageTokens + token) >> a.block_shift] +
+                                     (token & ((1 << a.block_shift) - 1));
+              return a.cache.keys(place / kPageTokens, head) +
+                     place % kPageTokens * a.cache.token_bytes();
+            });
+      }
     }
   });
   const int past = unit.seen - (unit.position + 1 - sequence.position);
@@ -307,12 +286,21 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   Strip weights;
   Softmax softmax;
   Shared keys;
+  int lap = 0;
   const auto acquire = [&](int item) {
     const int stage = pipeline.acquire([&](int arrived) {
-      if (!a.cache.fp8) return;
+      std::byte* tiles = kv_tiles + 2 * arrived * kTileBytes;
+      if constexpr (kSource == Source::kEngine) {
+        landed[arrived].await(lap);
+        if (arrived + 1 == a.stages) ++lap;
+        // Keys past the end are masked, but a NaN among the values would pass a weight of 0.
+        if (item == pages)
+          clear_past<kPanels>(tiles + kTileBytes, end - (first_page + pages - 1) * kPageTokens);
+      } else if (a.cache.fp8) {
 #pragma unroll 1
-      for (int part = item < pages ? 0 : 1; part < (item > 0 ? 2 : 1); ++part)
-        widen_in_place<kPanels>(kv_tiles + (2 * arrived + part) * kTileBytes);
+        for (int part = item < pages ? 0 : 1; part < (item > 0 ? 2 : 1); ++part)
+          widen_in_place<kPanels>(tiles + part * kTileBytes);
+      }
     });
     keys = shared_address(kv_tiles) + 2 * stage * kTileBytes;
   };
@@ -493,11 +481,11 @@ Arguments arguments_of(const Call& call) {
           blocks ? 1 : std::min(rows, is_long ? kChunkRows : kMaxShortRows)};
 }
 
-template <bool kSparse>
+template <Source kSource>
 auto kernel_for(int panels) {
-  return panels == 1   ? attend_kernel<1, kSparse>
-         : panels == 2 ? attend_kernel<2, kSparse>
-                       : attend_kernel<4, kSparse>;
+  return panels == 1   ? attend_kernel<1, kSource>
+         : panels == 2 ? attend_kernel<2, kSource>
+                       : attend_kernel<4, kSource>;
 }
 
 }  // namespace
@@ -506,8 +494,10 @@ void attend(const Call& call) {
   Arguments a = arguments_of(call);
   const auto panels =
       static_cast<int>(std::bit_ceil<unsigned>(ceil_div(a.cache.head_size, kPanelWidth)));
-  const int places_bytes = a.blocks ? (a.blocks.width + 1) * static_cast<int>(sizeof(int32_t)) : 0;
-  const int room = (call.gpu.shared_bytes - 1024 - places_bytes) / (panels * kPanelBytes);
+  // After the tiles come the places of the chosen blocks, or the copy engine's barriers.
+  const int end_bytes = static_cast<int>(a.blocks ? (a.blocks.width + 1) * sizeof(int32_t)
+                                                  : kMostStages * sizeof(Barrier));
+  const int room = (call.gpu.shared_bytes - 1024 - end_bytes) / (panels * kPanelBytes);
   const int warpgroups = a.of_chunks && !a.blocks && room >= 6 ? 2 : 1;
   const int blocks_a_unit = a.cache.heads * ceil_div(a.most_rows * a.group, 64 * warpgroups);
   // Most short sequences have few rows, and so only a block for each key head.
@@ -519,10 +509,19 @@ void attend(const Call& call) {
   if (fills_the_card || a.places < 1) a.places = 1;
   // With many sparse rows two blocks share a multiprocessor, and one multiplies while the other
   // gathers.
-  a.stages = a.blocks && fills_the_card ? 1 : std::clamp((room / sharing - warpgroups) / 2, 1, 3);
-  call.start(a.blocks ? kernel_for<true>(panels) : kernel_for<false>(panels),
-             dim3(blocks_a_unit, a.units + a.places - 1), warpgroups * kWarpgroup,
-             (warpgroups + 2 * a.stages) * panels * kPanelBytes + places_bytes, a);
+  a.stages = a.blocks && fills_the_card
+                 ? 1
+                 : std::clamp((room / sharing - warpgroups) / 2, 1, kMostStages);
+  auto kernel = a.blocks ? kernel_for<Source::kBlocks>(panels) : kernel_for<Source::kPages>(panels);
+  // With one stage the copy engine gains nothing, and it reads more of a last page.
+  if (call.schedule.options.hopper && !a.blocks && !a.cache.fp8 &&
+      a.cache.head_size == panels * kPanelWidth && a.stages > 1) {
+    kernel = kernel_for<Source::kEngine>(panels);
+    a.cache_map = map_matrix(call, a.cache.as_matrix(call.schedule.options.limits.pages),
+                             kPageTokens, panels);
+  }
+  call.start(kernel, dim3(blocks_a_unit, a.units + a.places - 1), warpgroups * kWarpgroup,
+             (warpgroups + 2 * a.stages) * panels * kPanelBytes + end_bytes, a);
   if (a.places == 1) return;
   a.early = call.may_let_next_start_early();
   const int shares =

@@ -10,7 +10,7 @@ namespace {
 
 #ifdef STRAIT_HOPPER
 STRAIT_DEVICE void multiply_tiles(const Arguments& a, int warp) {
-  await_previous();
+  await_input(a);
   for (Turn turn(a.ring);;) {
     turn.await_full();
     if (tile_of(turn).end_chunk == 0) return;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1) direct_kernel(const __grid_consta
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
-  await_previous();
+  await_previous();  // so that whoever waits for this kernel has waited for that one too
 #endif
 }
 

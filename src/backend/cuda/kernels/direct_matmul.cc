@@ -80,12 +80,15 @@ void multiply(const Call& call, std::span<const Product> products, int rows) {
     }
     return start_tiles(call.gpu, a, multiprocessors);
   }
-  // A few tiles too many would leave half the card idle. They follow in clusters instead.
+  // A few tiles too many would leave half the card idle. They go first instead, in clusters. Blocks
+  // of the rest that start late then catch up, since it is the memory that holds the others back.
   if (tiles > multiprocessors && tiles <= multiprocessors + multiprocessors / kMostSplits) {
-    a.end_tile = multiprocessors;
-    start_tiles(call.gpu, a, multiprocessors);
+    a.end_tile = tiles - multiprocessors;
+    a.splits = splits_for(call.gpu, a.end_tile, chunks);
+    start_tiles(call.gpu, a, a.end_tile);
     a.first_tile = std::exchange(a.end_tile, tiles);
-    tiles -= multiprocessors;
+    a.beside_previous = true;
+    tiles = multiprocessors;
   }
   a.splits = splits_for(call.gpu, tiles, chunks);
   start_tiles(call.gpu, a, tiles);

@@ -46,6 +46,9 @@ struct Arguments {
   int splits;
   int first_tile;
   int end_tile;
+  // The kernel before has the tiles up to `first_tile`. It lets this one start only once their
+  // input is there, so this one waits for it only at its end.
+  bool beside_previous;
   // If the first product makes the input of the last, about so many tiles of that take as long as
   // one of it. Else 0.
   int relay_ratio;
