@@ -392,7 +392,7 @@ struct Merged {
   // Those at(first), at(first + step), ... before `end`, with several loads in flight.
   template <class At>
   STRAIT_DEVICE void add_run(int first, int end, int step, At at) {
-    constexpr int kAtOnce = 2;
+    constexpr int kAtOnce = 5;  // a warp's share of the 66 splits of one long context
 #pragma unroll 1
     for (; first < end; first += kAtOnce * step) {
       Merged loaded[kAtOnce];
@@ -407,8 +407,8 @@ struct Merged {
 };
 
 // The grid is (shares of a unit's heads and rows, units). Where a block has few of those, several
-// warps add up the splits of each. Its registers leave room for a block of a short product.
-__global__ void __maxnreg__(56) merge_kernel(const __grid_constant__ Arguments a) {
+// warps add up the splits of each.
+__global__ void __maxnreg__(96) merge_kernel(const __grid_constant__ Arguments a) {
   if (a.early) let_next_start();
   auto* of_warps = reinterpret_cast<Merged(*)[kWarp]>(shared_memory());
   const Split split = a.of_unit(blockIdx.y);
