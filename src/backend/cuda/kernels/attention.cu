@@ -291,8 +291,9 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
     const int stage = pipeline.acquire([&](int arrived) {
       std::byte* tiles = kv_tiles + 2 * arrived * kTileBytes;
       if constexpr (kSource == Source::kEngine) {
-        landed[arrived].await(lap);
+        const int phase = lap;
         if (arrived + 1 == a.stages) ++lap;
+        landed[arrived].await(phase);
         // Keys past the end are masked, but a NaN among the values would pass a weight of 0.
         if (item == pages)
           clear_past<kPanels>(tiles + kTileBytes, end - (first_page + pages - 1) * kPageTokens);
