@@ -115,7 +115,7 @@ class Pipeline {
   }
 
   // Waits for the next item and returns its stage. In arrived(stage) a thread may rework what it
-  // copied itself, before the others see it.
+  // copied itself, or wait for the copy engine and rework that, before the others see it.
   template <class Arrived>
   STRAIT_DEVICE int acquire(Arrived arrived) {
     if (stages_ == 1 && started_) {

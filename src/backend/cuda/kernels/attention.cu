@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1)
   // The choice of blocks is two kernels old.
   if constexpr (kSparse)
     find_places(a, unit.first_row, unit.position, page_table, first_page, pages, places);
-  auto* landed = reinterpret_cast<Barrier*>(places);
+  auto* landed = reinterpret_cast<Barrier*>(places);  // no kernel has both
   if constexpr (kSource == Source::kEngine) {
     if (threadIdx.x < kMostStages) landed[threadIdx.x].open(1);
     publish();
@@ -408,7 +408,7 @@ struct Merged {
 };
 
 // The grid is (shares of a unit's heads and rows, units). Where a block has few of those, several
-// warps add up the splits of each.
+// warps add up the splits of each. It has the registers for the loads of add_run().
 __global__ void __maxnreg__(96) merge_kernel(const __grid_constant__ Arguments a) {
   if (a.early) let_next_start();
   auto* of_warps = reinterpret_cast<Merged(*)[kWarp]>(shared_memory());

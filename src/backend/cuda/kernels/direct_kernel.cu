@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1) direct_kernel(const __grid_consta
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
-  await_previous();  // so that whoever waits for this kernel has waited for that one too
+  await_previous();  // the only wait of a kernel that runs `beside_previous`
 #endif
 }
 

@@ -80,8 +80,8 @@ void multiply(const Call& call, std::span<const Product> products, int rows) {
     }
     return start_tiles(call.gpu, a, multiprocessors);
   }
-  // A few tiles too many would leave half the card idle. They go first instead, in clusters. Blocks
-  // of the rest that start late then catch up, since it is the memory that holds the others back.
+  // A few tiles too many would leave half the card idle. They go first instead, in clusters, which
+  // delays some blocks of the rest. That costs little, since the memory sets the pace.
   if (tiles > multiprocessors && tiles <= multiprocessors + multiprocessors / kMostSplits) {
     a.end_tile = tiles - multiprocessors;
     a.splits = splits_for(call.gpu, a.end_tile, chunks);
